@@ -1,0 +1,17 @@
+"""Build, cache, load and register native operators."""
+
+from opkiln._errors import BuildError, DeclarationError, LoadError, OpkilnError, UnavailableError
+from opkiln._extension import Extension, load, load_inline
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BuildError",
+    "DeclarationError",
+    "Extension",
+    "LoadError",
+    "OpkilnError",
+    "UnavailableError",
+    "load",
+    "load_inline",
+]

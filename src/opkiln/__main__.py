@@ -1,0 +1,3 @@
+from opkiln._cli import main
+
+raise SystemExit(main())

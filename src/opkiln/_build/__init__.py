@@ -1,0 +1,1 @@
+"""Makes libraries. A warm load imports nothing from here."""

@@ -1,0 +1,1 @@
+"""Fast headers: lean overlays and precompiled headers."""

@@ -1,0 +1,245 @@
+"""Chooses the cheapest headers that give one source the same meaning, and backs off if they do not."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from opkiln import _log
+from opkiln._build import depfile, diagnostics, plan
+from opkiln._build.headers import orders
+from opkiln._build.headers.prefix import Prefix
+from opkiln._build.headers.survey import Survey, survey
+from opkiln._build.runner import Outcome
+from opkiln._build.scan import WORD, header_name
+from opkiln._build.workshop import Workshop
+from opkiln._cache import digest
+from opkiln._cache.anchors import is_within_any
+from opkiln._cache.pins import pin
+from opkiln._frameworks.recipe import HeaderRecipe, Overlay
+from opkiln._toolchain import flags
+
+# gcc first collects garbage at twice this many KiB: above what lean headers take, below what stock ones do.
+_GCC_TUNING = ("--param", "ggc-min-heapsize=720000")
+_NO_RECIPE = HeaderRecipe((), {}, (), "", "")
+_BLAMES_PRECOMPILED = re.compile(
+    r"\[-W(error=)?invalid-pch\]|PCH|precompiled (header|file)|AST file|prefix\.h(\.gch)?'?: "
+    r"|internal compiler error|frontend command failed|specialization of .* after instantiation"
+)
+_NEVER_DEFINED = re.compile(r"used but never defined|-Wundefined-(inline|internal)")
+_PRECOMPILED_SIZE = 2**30
+
+
+class HeaderChoice:
+    def __init__(self, shop: Workshop, source: str, language: str, folder: str) -> None:
+        self._shop, self._source, self._language = shop, source, language
+        self._compiler = shop.compilers[language]
+        self._own_flags = shop.flags[language]
+        self._extras_folder = os.path.join(folder, "extras")
+        wanted = shop.job.settings.fast_headers and language != "c"
+        self._recipe = (wanted and shop.job.framework.header_recipe()) or _NO_RECIPE
+        self._files: list[str] = []
+        self._overlays: list[Overlay] = []
+        self._extras: dict[str, list[str]] = {}
+        self._order: orders.Order | None = None
+        self._precompiled: orders.Precompiled | None = None
+        self._stock = self._no_precompiled = False
+        if self._recipe.overlays:
+            self._files = shop.scanner.closure([source])
+            culprits = shop.store.read_note(self._note_key("needs stock headers"))
+            self._stock = culprits is not None and not shop.force and set(culprits) <= self._words()
+            self._choose()
+
+    @property
+    def order(self) -> orders.Order | None:
+        """The precompiled header that would serve this source."""
+        return self._order
+
+    def flags(self) -> list[str]:
+        folders = [*([self._extras_folder] if self._extras else []), *self._overlay_folders()]
+        precompiled = self._precompiled.flags(self._compiler.family) if self._precompiled else []
+        return [*_as_system(folders), *precompiled]
+
+    def tuning(self) -> Sequence[str]:
+        lean = self._overlays and self._overlays == list(self._recipe.overlays)
+        return _GCC_TUNING if lean and self._compiler.family == "gcc" else ()
+
+    def shown_folders(self) -> dict[str, str]:
+        folders = [self._extras_folder, *self._overlay_folders()]
+        folders += [self._precompiled.folder] if self._precompiled else []
+        return dict.fromkeys(folders, "opkiln") if self._recipe.overlays else {}
+
+    def precompiled_headers(self) -> list[str]:
+        """Read through the precompiled header, and so missing from the dependency file."""
+        return self._precompiled.headers if self._precompiled else []
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._precompiled:
+                with contextlib.suppress(FileNotFoundError):  # the compile fails, and is tried without it
+                    stack.enter_context(pin(self._precompiled.binary))
+            yield
+
+    def reconsider(self, outcome: Outcome, headers: Sequence[str]) -> bool:
+        """True if the compile must be done again, with the choice as it now stands."""
+        if not self._recipe.overlays or outcome.starved or outcome.status < 0:
+            return False
+        before = self._summary()
+        if self._precompiled and outcome.status and _BLAMES_PRECOMPILED.search(outcome.output):
+            self._no_precompiled = True
+        # Forced includes, and includes of macros, show only now.
+        self._files = list(dict.fromkeys([*self._files, *filter(self._shop.is_own, headers)]))
+        self._choose(keep_precompiled=True)
+        if self._summary() == before and self._overlays and (culprits := self._culprits(outcome)) is not None:
+            self._stock = True
+            self._shop.store.write_note(self._note_key("needs stock headers"), sorted(self._words() & {*culprits}))
+            _log.detail(f"{self._source} needs the full headers ({', '.join(culprits)})", self._verbose)
+            self._choose()
+        return self._summary() != before
+
+    def order_precompiled_header(self) -> None:
+        """One pays when a source is compiled a second time, since a third is then likely."""
+        store, order = self._shop.store, self._order
+        if not order or (self._precompiled and set(order.extras) <= set(self._precompiled.extras)):
+            return
+        store.write_note(order.name(), order, "orders")
+        compiled_before = digest.of_value([self._note_key("compiled"), order.key(), self._shop.root])
+        fits = self._shop.job.settings.cache_size >= _PRECOMPILED_SIZE
+        if store.read_note(compiled_before) and fits and not store.read_note(order.name()):
+            self._shop.due_orders.add(order.name())
+        store.write_note(compiled_before, True)
+
+    def _choose(self, keep_precompiled: bool = False) -> None:
+        names = "\n".join(self._names())
+        self._overlays = [
+            overlay
+            for overlay in (() if self._stock else self._recipe.overlays)
+            if not re.search(overlay.unless, names, re.M)
+        ]
+        self._extras = {}
+        for overlay in self._overlays:
+            for pattern, extras in overlay.extras.items():
+                for door in overlay.doors if re.search(pattern, names, re.M) else ():
+                    self._extras[door] = list(dict.fromkeys([*self._extras.get(door, ()), *extras]))
+        for door, listed in self._extras.items():
+            path = os.path.join(self._extras_folder, door)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "w", encoding="utf-8") as file:
+                file.writelines([f"#include_next <{door}>\n", *(f"#include <{name}>\n" for name in listed)])
+
+        prefix = Prefix(self._shop.scanner, self._source, self._recipe.doors)
+        previous, self._order = self._order, None if self._no_precompiled else self._order_for(prefix.doors)
+        if not self._order:
+            self._precompiled = None
+        elif not (keep_precompiled and self._order == previous):
+            own = [folder for folder in self._compiler.include_dirs if folder not in self._order.search]
+            self._precompiled = orders.find(self._shop.store, self._order, prefix.macros, own)
+
+    def _order_for(self, doors: Sequence[str]) -> orders.Order | None:
+        shop, compiler, job = self._shop, self._compiler, self._shop.job
+        forces = flags.values_of(self._own_flags, flags.FORCED_INCLUDE_OPTIONS)
+        if not doors or forces or self._language != "c++" or flags.named_files(self._own_flags, shop.root):
+            return None
+        macros, kept, own = [], [], []
+        for option, value in flags.split_options(self._own_flags, ("-D", "-U", *flags.INCLUDE_OPTIONS)):
+            if option in ("-D", "-U"):
+                macros.append(option + value)
+            elif option:
+                own.append(job.request.path(value).rstrip("/"))
+            elif not re.fullmatch(r"-w|-W[^,]*|-pedantic.*", value):
+                kept.append(value)
+        own += [job.request.path(folder) for listed in job.search_variables.values() for folder in listed]
+        lean = [*self._overlay_folders(), *plan.fixed_include_dirs(job)]
+        built_in = [folder for folder in compiler.include_dirs if folder not in (*own, *lean)]
+        shown = {folder: name for folder, name in plan.shown_folders(job).items() if name == job.framework.name}
+        environment = {name: job.environment[name] for name in ("recipe", "framework", "machine", "python")}
+        return orders.Order(
+            identity=digest.of_value([shop.compiler_identity(self._language), environment]),
+            words=list(compiler.words),
+            family=compiler.family,
+            flags=[
+                *_as_system(lean),
+                *plan.family_flags(compiler.family, self._language),
+                *plan.prefix_maps(shown),
+                *kept,
+            ],
+            search=[*lean, *built_in],
+            fixed=shop.fixed,
+            doors=list(doors),
+            extras=list(dict.fromkeys(name for door in doors for name in self._extras.get(door, ()))),
+            macros=macros,
+        )
+
+    def _culprits(self, outcome: Outcome) -> list[str] | None:
+        """The names for which the lean headers may have failed this source; None if they did not."""
+        if outcome.status:
+            error = diagnostics.first_error(outcome.output, self._shop.is_own)
+            if error is None:
+                return None
+            path = os.path.join(self._shop.root, error.file)
+            linecache.checkcache(path)
+            return self._survey().culprits(error.message, linecache.getline(path, error.line))
+        undefined = [line for line in outcome.output.splitlines() if _NEVER_DEFINED.search(line)]
+        if any(is_within_any(line, self._shop.fixed) for line in undefined):
+            return []
+        # An #if on a missing macro takes the other branch without a word.
+        tested = {name for path in self._files for name in self._shop.scanner.file(path).tested_macros()}
+        tested = {name for name in tested if name.startswith(self._recipe.macro_prefixes)}
+        tested -= {name for name in tested if re.fullmatch(self._recipe.kept_macros, name)}
+        return sorted(tested.intersection(self._survey().macros)) or None if tested else None
+
+    def _survey(self) -> Survey:
+        shop = self._shop
+        scanner = shop.scanner
+        included = {header_name(text) for path in self._files for text in scanner.includes(path)}
+        doors = [door for door in self._recipe.doors if door in included] or list(self._recipe.doors)
+        overlays = [os.path.basename(folder) for folder in self._overlay_folders()]
+        key = digest.of_value([shop.compiler_identity(self._language), shop.job.environment, doors, overlays, self._extras])
+        if known := shop.store.read_note(key):
+            return Survey(*known)
+        folder = shop.folder()
+        source, text, rule = (os.path.join(folder, name) for name in ("doors.h", "doors.i", "doors.d"))
+        with open(source, "w", encoding="utf-8") as file:
+            file.writelines(f"#include <{door}>\n" for door in doors)
+        start = [*self._compiler.words, *plan.family_flags(self._compiler.family, self._language)]
+        end = [*self._own_flags, "-w", "-x", "c++", source]
+        lean = _as_system([self._extras_folder, *self._overlay_folders()])
+        commands = [[*start, *lean, *end, "-M", "-MF", rule], [*start, *end, "-E", "-dD", "-o", text]]
+        if any(outcome.status for outcome in shop.runner.map(shop.run, commands, 2)):
+            return Survey([], [], [])  # the flags break the framework's own headers too
+        with open(text, encoding="utf-8", errors="surrogateescape") as file:
+            found = survey(file.read(), set(depfile.read_depfile(rule, shop.root)))
+        shop.store.write_note(key, found)
+        return found
+
+    @property
+    def _verbose(self) -> bool:
+        return self._shop.job.settings.verbose
+
+    def _summary(self) -> object:
+        return self._overlays, self._extras, self._precompiled
+
+    def _overlay_folders(self) -> list[str]:
+        return list(dict.fromkeys(overlay.folder for overlay in self._overlays))
+
+    def _names(self) -> set[str]:
+        in_files = (name for path in self._files for name in self._shop.scanner.file(path).names)
+        values = (flag.partition("=")[2] for flag in flags.values_of(self._own_flags, ["-D"]) if "EXTENSION_NAME" not in flag)
+        return {*in_files, *re.findall(r"[\w:]+", " ".join(values))}
+
+    def _words(self) -> set[str]:
+        return set(WORD.findall(" ".join(self._names())))
+
+    def _note_key(self, what: str) -> str:
+        job = self._shop.job
+        is_inline = self._source not in job.sources
+        source = os.path.basename(self._source) if is_inline else job.anchors.abstract(self._source)
+        return digest.of_value([what, job.request.name, source, job.environment["framework"]])
+
+
+def _as_system(folders: Iterable[str]) -> list[str]:
+    return [word for folder in folders for word in ("-isystem", folder)]

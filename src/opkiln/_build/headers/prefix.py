@@ -1,0 +1,72 @@
+"""Which umbrella headers a source starts with, so that a precompiled header may be put before it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from opkiln._build.scan import CONDITIONS, WORD, Scanner, header_name
+
+# The umbrella headers include these themselves, in no fixed order, so order cannot matter.
+_ORDERLESS = re.compile(
+    r"Python\.h|(sys/(types|time|stat)|std\w+|assert|ctype|errno|float|inttypes|limits|math|omp|pthread|signal"
+    r"|string|time|unistd|[a-z]*intrin|arm_neon)\.h|[a-z_]+"
+)
+
+
+class Prefix:
+    """Reads up to the first text that could change what a header means, or be changed by it."""
+
+    def __init__(self, scanner: Scanner, source: str, doors: Mapping[str, str]) -> None:
+        self._scanner, self._known_doors = scanner, doors
+        self._seen: set[str] = set()
+        self._mentioned: set[str] = set()
+        self.doors: list[str] = []
+        """Included whatever any #if says, in order."""
+        self.macros: set[str] = set()
+        """Defined or tested before the last of them. A precompiled header must not mention these."""
+        self._read(source, conditional=False)
+
+    def _read(self, path: str, conditional: bool) -> bool:
+        """False once the prefix has ended."""
+        if path in self._seen:
+            return True
+        self._seen.add(path)
+        file = self._scanner.file(path)
+        guard = file.guard()
+        conditions: list[str] = []
+        for directive, text in file.statements:
+            if directive == "ifndef" and text == guard and not conditions:
+                # Tested and then defined here, so it is true unless someone else has that macro.
+                self._mentioned.add(text)
+                guard = None
+            elif directive in CONDITIONS[:3]:
+                conditions.append(text)
+            elif directive in CONDITIONS and conditions:
+                conditions[-1] += f" {text}"
+            elif directive == "endif":
+                del conditions[-1:]
+            elif directive in ("define", "undef"):
+                self._mentioned.update(WORD.findall(text)[:1])
+                self._mentioned.update(name for name in _tested(conditions) if not name.startswith("_"))
+            elif directive == "include":
+                if not self._include(path, text, conditional or bool(conditions)):
+                    return False
+            elif not ((directive == "else" and conditions) or (directive, text) == ("pragma", "once")):
+                return False
+        return True
+
+    def _include(self, includer: str, text: str, conditional: bool) -> bool:
+        if own := self._scanner.find(includer, text):
+            return self._read(own, conditional)
+        name = header_name(text) or ""
+        if name in self._known_doors and not conditional:
+            if self._known_doors[name] not in self.doors:
+                self.doors.append(self._known_doors[name])
+                self.macros |= self._mentioned
+            return True
+        return bool(_ORDERLESS.fullmatch(name))
+
+
+def _tested(conditions: list[str]) -> set[str]:
+    return set(WORD.findall(re.sub(r"\b\d\w*", "", " ".join(conditions)))) - {"defined"}

@@ -1,0 +1,30 @@
+"""`python -m ...worker CACHE ORDER...` makes precompiled headers with the time that others leave."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from opkiln._build.headers.orders import Order, fill
+from opkiln._build.runner import Runner
+from opkiln._cache import upkeep
+from opkiln._cache.store import Store
+from opkiln._errors import OpkilnError
+from opkiln._settings import read_settings
+
+
+def main(folder: str, *names: str) -> None:
+    os.nice(19)
+    store, started = Store(folder), time.time()
+    for name in names:
+        if order := store.read_note(name, "orders"):
+            try:
+                fill(store, Order(*order), Runner(verbose=False), wait=False)
+            except (OpkilnError, OSError):
+                store.write_note(name, "failed")  # so that each later edit does not try again
+    upkeep.keep_within(store, read_settings().cache_size, started)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

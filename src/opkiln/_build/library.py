@@ -1,0 +1,119 @@
+"""Builds a job's library and puts it in the store."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opkiln._build import record
+from opkiln._build.headers import orders
+from opkiln._build.link import link
+from opkiln._build.objects import Compiled, Unit, cached_object, compile_object
+from opkiln._build.progress import Progress
+from opkiln._build.runner import job_count
+from opkiln._build.workshop import Workshop, scanner_for
+from opkiln._cache import digest, upkeep
+from opkiln._cache.inputs import Checker, Inputs
+from opkiln._cache.observe import merge
+from opkiln._cache.publish import add_artifact, publish, work_folder
+from opkiln._cache.store import Store
+from opkiln._job import Job
+from opkiln._variants import Library, Record
+
+RECORD_FILE = "record.json"
+# File times lag the clock a little.
+_CLOCK_MARGIN_SECONDS = 0.05
+
+
+class Built(NamedTuple):
+    library: Library
+    current: bool
+    """False if an input changed during the build. Such a library is not remembered."""
+
+
+def build_library(job: Job, store: Store, force: bool) -> Built:
+    name, started = job.request.name, time.time() - _CLOCK_MARGIN_SECONDS
+    with (
+        Progress(f"building {name}", f"built {name}", plain=job.settings.verbose) as progress,
+        work_folder(store) as work,
+    ):
+        shop = Workshop(job, store, work, force)
+        built = _from_sources(shop, progress)
+    upkeep.keep_within(store, job.settings.cache_size, started)
+    orders.start_in_background(store, shop.due_orders)
+    return built
+
+
+def state_of_sources(job: Job) -> str:
+    """Equal for two processes if a compile error in one would be the other's too."""
+    files = scanner_for(job).closure(job.sources)
+    try:
+        contents = [[path, digest.of_file(path)[0]] for path in files]
+    except OSError:
+        return os.urandom(8).hex()
+    return digest.of_value([job.request.root, contents, list(job.commands.values())])
+
+
+def finish(shop: Workshop, files: Sequence[str], described: Record, parts: Sequence[Inputs | None]) -> Built:
+    """Publishes `files`, the library first."""
+    job, store = shop.job, shop.store
+    record_path = os.path.join(shop.folder(), RECORD_FILE)
+    with open(record_path, "w", encoding="utf-8") as file:
+        json.dump(described, file, indent=1)
+    known = [part for part in parts if part]
+    known += [shop.programs_as_inputs(compiler.drivers, compiler.tools) for compiler in shop.compilers.values()]
+    inputs = merge(known) if all(parts) else None
+    contents, name = [*files, record_path], job.request.name
+    if inputs and not any(Checker(job.anchors).changes(inputs)):
+        data = {"record": described, "request": job.description}
+        artifact, current = publish(store, job.key, inputs, "libraries", name, contents, data)["artifact"], True
+    else:
+        artifact, current = add_artifact(store, "libraries", name, contents)[0], False
+    path = store.path(artifact, described["file"])
+    return Built(Library(path, os.path.basename(artifact), described, "build"), current)
+
+
+def _from_sources(shop: Workshop, progress: Progress) -> Built:
+    job, request = shop.job, shop.job.request
+    sources = [*job.sources, *(_write_inline(shop, name, code) for name, code in request.inline)]
+    units = [Unit(source, request.language(source)) for source in sources]
+    compiled = {unit: found for unit in units if (found := cached_object(shop, unit))}
+    # The longest file first, so that it does not run alone at the end.
+    missing = sorted(set(units) - set(compiled), key=lambda unit: (-os.path.getsize(unit.source), unit))
+
+    def compile_one(unit: Unit) -> None:
+        compiled[unit] = compile_object(shop, unit)
+        report()
+
+    def report() -> None:
+        single = os.path.basename(missing[0].source) if len(missing) == 1 else None
+        done = len(missing) - (len(units) - len(compiled))
+        progress.activity = f"building {request.name}: compiling {single or f'{len(missing)} files, {done} done'}"
+
+    report()
+    jobs = job_count(job.settings, job.framework.compile_memory) if len(missing) > 1 else 1
+    shop.runner.map(compile_one, missing, jobs)
+
+    progress.activity = f"building {request.name}: linking"
+    return _link(shop, [compiled[unit] for unit in units])
+
+
+def _link(shop: Workshop, compiled: Sequence[Compiled]) -> Built:
+    request = shop.job.request
+    output = os.path.join(shop.folder(), request.name + ("" if request.executable else ".so"))
+    objects = [unit.path for unit in compiled]
+    linked = link(shop, objects, output)
+    cpu = (feature for compiler in shop.compilers.values() for feature in compiler.cpu)
+    described = record.describe(request.name, output, shop.job.framework, objects, cpu)
+    return finish(shop, [output], described, [linked, *(unit.inputs for unit in compiled)])
+
+
+def _write_inline(shop: Workshop, name: str, code: str) -> str:
+    """Into the store, so that the file that an error names can still be opened."""
+    path = os.path.join(shop.folder(), name)
+    with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:
+        file.write(code)
+    return shop.store.path(add_artifact(shop.store, "texts", shop.job.request.name, [path])[0], name)

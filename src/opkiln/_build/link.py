@@ -1,0 +1,38 @@
+"""Links objects, and notes what the linker read and looked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from opkiln._build import depfile, plan
+from opkiln._build.workshop import Workshop
+from opkiln._cache.inputs import Inputs
+from opkiln._cache.observe import merge
+from opkiln._toolchain import flags
+
+
+def link(shop: Workshop, objects: Sequence[str], output: str) -> Inputs | None:
+    """None if an input changed under the linker."""
+    job = shop.job
+    compiler = shop.compilers[job.link_language]
+    words = plan.link_flags(job, objects)
+    named = flags.named_files([word for word in words if word not in objects], shop.root)
+    observer = shop.observer(named)
+    outcome = shop.run([*compiler.words, *words, "-o", output, "-Wl,--trace"])
+    read = depfile.parse_link_trace(outcome.output, shop.root)
+    if outcome.status:
+        messages = [line for line in outcome.output.splitlines() if not depfile.parse_link_trace(line, shop.root)]
+        raise shop.error("linking", outcome._replace(output="\n".join(messages)))
+    observer.read([*read, *named])
+
+    linker_words = [piece for word in words for piece in (word.split(",") if word.startswith("-Wl,") else [word])]
+    names = {os.path.basename(path) for path in read if path not in objects}
+    for library in flags.values_of(linker_words, ["-l"]):
+        names |= {library[1:]} if library.startswith(":") else {f"lib{library}.so", f"lib{library}.a"}
+    declared = [*flags.values_of(linker_words, ["-L"]), *job.search_variables.get("LIBRARY_PATH", ())]
+    observer.sought([*map(job.request.path, declared), *compiler.library_dirs], names)
+
+    chosen = flags.values_of(words, ["-fuse-ld="])
+    linker = shop.programs_as_inputs({}, compiler.tool(f"ld.{chosen[-1]}" if chosen else "ld"))
+    return None if observer.unsettled else merge([observer.inputs, linker])

@@ -1,0 +1,117 @@
+"""Compiles one source, unless the store has its object."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opkiln import _log
+from opkiln._build import depfile, plan
+from opkiln._build.headers.choice import HeaderChoice
+from opkiln._build.runner import Outcome
+from opkiln._build.workshop import Workshop
+from opkiln._cache import digest
+from opkiln._cache.inputs import Inputs
+from opkiln._cache.observe import Observer
+from opkiln._cache.publish import publish
+from opkiln._toolchain import flags
+
+# Fewer page faults and fewer calls for memory in the compiler; the output is the same.
+_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=268435456"}
+_OBJECT = "unit.o"
+
+
+class Unit(NamedTuple):
+    source: str
+    language: str
+
+
+class Compiled(NamedTuple):
+    path: str
+    """A private copy, which pruning cannot take away."""
+    inputs: Inputs | None
+    """None if they changed under the compiler, so that nothing may be remembered."""
+
+
+def cached_object(shop: Workshop, unit: Unit) -> Compiled | None:
+    for result in () if shop.force else shop.store.matches(_key(shop, unit), shop.job.anchors):
+        with contextlib.suppress(FileNotFoundError):
+            copy = shutil.copy(shop.store.path(result["artifact"], _OBJECT), shop.folder())
+            return Compiled(copy, result["inputs"])
+    return None
+
+
+def compile_object(shop: Workshop, unit: Unit) -> Compiled:
+    named = flags.named_files([*shop.compilers[unit.language].words[1:], *shop.flags[unit.language]], shop.root)
+    expected = [*shop.scanner.closure([unit.source]), *named]
+    for _ in range(2):
+        key = _key(shop, unit)
+        folder = shop.folder()
+        observer = shop.observer(expected)
+        headers = _compile(shop, unit, folder)
+        _observe(shop, unit, observer, headers, named)
+        path = os.path.join(folder, _OBJECT)
+        if not observer.unsettled:
+            label = shop.job.anchors.abstract(unit.source).removeprefix("<root>/")
+            copy = shutil.copy(path, shop.folder())
+            publish(shop.store, key, observer.inputs, "objects", label, [path])
+            return Compiled(copy, observer.inputs)
+        _log.detail(f"{min(observer.unsettled)} changed during the compile", shop.job.settings.verbose)
+        expected += observer.unsettled
+    return Compiled(path, None)
+
+
+def _compile(shop: Workshop, unit: Unit, folder: str) -> list[str]:
+    """Gives the headers that were read."""
+    choice = HeaderChoice(shop, unit.source, unit.language, folder)
+    rule = os.path.join(folder, "unit.d")
+    while True:
+        outcome = _run_compiler(shop, unit, choice, os.path.join(folder, _OBJECT), rule)
+        headers = [] if outcome.status else [*depfile.read_depfile(rule, shop.root), *choice.precompiled_headers()]
+        if not choice.reconsider(outcome, headers):
+            break
+    if outcome.status:
+        raise shop.error(f"compiling {unit.source}", outcome)
+    if outcome.output.strip():
+        _log.detail(outcome.output.rstrip(), shop.job.settings.verbose)
+    choice.order_precompiled_header()
+    return [header for header in headers if header != unit.source]
+
+
+def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str, rule: str) -> Outcome:
+    compiler = shop.compilers[unit.language]
+    shown = plan.shown_folders(shop.job) | choice.shown_folders() | {shop.store.path("texts"): "inline"}
+    argv = [
+        *compiler.launcher,
+        *compiler.words,
+        *choice.flags(),
+        *plan.family_flags(compiler.family, unit.language),
+        *plan.prefix_maps(shown),
+        *shop.flags[unit.language],
+        *("-MD", "-MT", depfile.TARGET, "-MF", rule),
+        *("-x", unit.language, "-c", unit.source, "-o", output),
+    ]
+    with choice.pinned():
+        return shop.run(argv, choice.tuning(), _ALLOCATOR if choice.tuning() else {})
+
+
+def _observe(shop: Workshop, unit: Unit, observer: Observer, headers: Sequence[str], named: Sequence[str]) -> None:
+    observer.compiled(unit.source, headers, shop.compilers[unit.language].include_dirs, shop.root)
+    observer.read(named)
+
+
+def _key(shop: Workshop, unit: Unit) -> str:
+    job = shop.job
+    is_inline = unit.source.startswith(shop.store.top)
+    name = os.path.basename(unit.source) if is_inline else job.anchors.abstract(unit.source)
+    return job.key_of(
+        {
+            "object": [name, unit.language, digest.of_file(unit.source)[0]],
+            "compiler": shop.compiler_identity(unit.language),
+            "flags": job.abstract_flags(shop.flags[unit.language]),
+            **job.environment,
+        }
+    )

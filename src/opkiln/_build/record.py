@@ -1,0 +1,44 @@
+"""Makes a library's compatibility record from the file itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+
+from opkiln import _host
+from opkiln._frameworks.base import Framework
+from opkiln._host.elf import ElfError, ElfFile
+from opkiln._variants import RECORD_FORMAT, Record, version_numbers
+
+
+def describe(
+    name: str, path: str, framework: Framework, objects: Sequence[str] = (), cpu: Iterable[str] = ()
+) -> Record:
+    """The objects still have the local symbols that stripping takes from the library."""
+    with ElfFile(path) as library:
+        machine, dynamic, static = library.machine, library.dynamic_symbols(), library.static_symbols()
+        imports = [(version, symbol) for _, version, symbol in library.versioned_imports()]
+    for object_path in objects:
+        with contextlib.suppress(ElfError), ElfFile(object_path) as unit:  # -flto may give bitcode
+            static += unit.static_symbols()
+    glibc = _newest(imports, "GLIBC_")
+    uses_python = any(not symbol.defined and symbol.name.startswith(("Py", "_Py")) for symbol in dynamic)
+    return {
+        "format": RECORD_FORMAT,
+        "name": name,
+        "file": os.path.basename(path),
+        "framework": framework.name,
+        "facts": dict(framework.facts),
+        "machine": machine,
+        "python": _host.python_abi() if uses_python else None,
+        "glibc": glibc[0].removeprefix("GLIBC_") if glibc else None,
+        "libstdcxx": _newest(imports, "GLIBCXX_"),
+        "cpu": sorted(set(cpu)),
+        "contents": framework.inspect(name, dynamic, static),
+    }
+
+
+def _newest(imports: Sequence[tuple[str, str]], family: str) -> list[str] | None:
+    candidates = [[version, symbol] for version, symbol in imports if version.startswith(family)]
+    return max(candidates, key=lambda pair: (version_numbers(pair[0]), pair[1]), default=None)

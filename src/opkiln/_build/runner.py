@@ -1,0 +1,140 @@
+"""Runs compilers in a pool, and stops them all when the build is given up."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import NamedTuple, TypeVar
+
+from opkiln import _log
+from opkiln._errors import UnavailableError
+from opkiln._host import resources
+from opkiln._settings import Settings
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_STARVED = re.compile(
+    r"Killed signal terminated program|unable to execute command: Killed|terminated with signal 9"
+    r"|virtual memory exhausted|(cc1\w*|ld|LLVM ERROR): out of memory|due to signal 9|^Killed$",
+    re.M,
+)
+
+
+class Abandoned(Exception):
+    """Ends a worker after another has failed."""
+
+
+class Outcome(NamedTuple):
+    argv: Sequence[str]
+    cwd: str
+    status: int
+    output: str
+
+    @property
+    def starved(self) -> bool:
+        """Whether it was killed for want of memory."""
+        killed = self.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        return killed or (self.status != 0 and bool(_STARVED.search(self.output)))
+
+
+def job_count(settings: Settings, memory_each: int) -> int:
+    return settings.jobs or max(1, min(resources.cores(), resources.free_memory() // memory_each))
+
+
+class Runner:
+    def __init__(self, verbose: bool) -> None:
+        self._verbose = verbose
+        self._changed = threading.Condition()
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._exclusive = False
+        self._stopped = False
+
+    def map(self, work: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int) -> list[_Result]:
+        """The first error, or Ctrl-C, ends all the work."""
+        if len(items) == 1 or jobs == 1:
+            return [work(item) for item in items]
+        with ThreadPoolExecutor(jobs, "opkiln") as pool:
+            try:
+                futures = [pool.submit(work, item) for item in items]
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+                return [future.result() for future in futures]
+            except BaseException:
+                pool.shutdown(wait=False, cancel_futures=True)
+                self._stop()
+                raise
+
+    def run(self, argv: Sequence[str], cwd: str, environment: Mapping[str, str], alone: bool = False) -> Outcome:
+        """`alone` waits until no other command runs, and holds the others back."""
+        _log.detail(shlex.join(argv), self._verbose)
+        with self._started(argv, cwd, environment, alone) as process:
+            output = os.fsdecode(process.communicate()[0])
+        if self._stopped:
+            raise Abandoned
+        return Outcome(argv, cwd, process.returncode, output)
+
+    @contextlib.contextmanager
+    def _started(
+        self, argv: Sequence[str], cwd: str, environment: Mapping[str, str], alone: bool
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        process = None
+        with self._changed:
+            self._changed.wait_for(lambda: not self._exclusive)
+            self._exclusive = alone
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._running if alone else not self._exclusive)
+                if self._stopped:
+                    raise Abandoned
+                process = _start(argv, cwd, environment)
+                self._running.add(process)
+            yield process
+        finally:
+            if process:
+                with process:
+                    _kill_tree(process)
+            with self._changed:
+                self._running.discard(process)
+                self._exclusive = self._exclusive and not alone
+                self._changed.notify_all()
+
+    def _stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            for process in self._running:
+                _kill_tree(process)
+
+
+def _start(argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    # It stays in our process group, so that what stops or kills the job reaches the compiler too.
+    try:
+        return subprocess.Popen(
+            argv, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+    except OSError as error:
+        raise UnavailableError(f"cannot run {argv[0]} in {cwd}: {error.strerror}.") from error
+
+
+def _kill_tree(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is not None:
+        return
+    import psutil
+
+    # Each is frozen before its children are listed, so that none can start another unseen.
+    family = []
+    with contextlib.suppress(psutil.Error):
+        family.append(psutil.Process(process.pid))
+    for member in family:
+        with contextlib.suppress(psutil.Error):
+            member.suspend()
+            family += member.children()
+    for member in family:
+        with contextlib.suppress(psutil.Error):
+            member.kill()

@@ -1,0 +1,105 @@
+"""A quick reading of a source and the project's headers that it includes, with no preprocessor.
+
+It sees every branch of each #if, so it may report too much. It cannot follow an #include of a macro.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+_COMMENT_OR_LITERAL = re.compile(
+    r"""(?P<include>\#[ \t]*include[ \t]*<[^>\n]*>)|//[^\n]*|/\*.*?\*/|\bR"(?P<mark>\w*)\(.*?\)(?P=mark)"
+        |(?P<literal>"(?:\\.|[^"\\\n])*"|(?<!\w)'(?:\\.|[^'\\\n])*')""",
+    re.S | re.X,
+)
+_STATEMENT = re.compile(r"^[ \t]*(?:#[ \t]*(\w*)[ \t]*(.*)|\S)", re.M)
+_HEADER = re.compile(r'([<"])([^>"]+)[>"]')
+_NAME = re.compile(r"namespace +\w+(?= *[;{\n])|[A-Za-z_]\w*(?:::\w+)*")
+WORD = re.compile(r"[A-Za-z_]\w*")
+CONDITIONS = ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef")
+
+
+class Statement(NamedTuple):
+    directive: str
+    """Empty for a line of code."""
+    text: str
+
+
+class File:
+    def __init__(self, text: str) -> None:
+        self._code = without_comments(text)
+        self.statements = [
+            Statement(match[1] or "", (match[2] or "").strip()) for match in _STATEMENT.finditer(self._code)
+        ]
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Identifiers, whole with their qualifiers, and "namespace x" for each that is opened or used."""
+        code = re.sub(r'(?m)^(?![ \t]*#[ \t]*include).*".*$', _without_strings, self._code)
+        names = _NAME.findall(re.sub(r"\s*::\s*", "::", code) if re.search(r"\s::|::\s", code) else code)
+        opened = [name.split()[1] for name in names if " " in name]
+        return frozenset((*names, *opened))
+
+    def tested_macros(self) -> set[str]:
+        """The names in its conditions, its own include guard aside."""
+        conditions = [text for directive, text in self.statements if directive in CONDITIONS]
+        return set(WORD.findall(" ".join(conditions))) - {self.guard()}
+
+    def guard(self) -> str | None:
+        first = [statement for statement in self.statements[:3] if statement.directive != "pragma"][:2]
+        guarded = [directive for directive, _ in first] == ["ifndef", "define"] and first[0].text == first[1].text
+        return first[0].text if guarded and self.statements[-1].directive == "endif" else None
+
+
+class Scanner:
+    def __init__(self, include_dirs: Sequence[str]) -> None:
+        self._include_dirs = include_dirs
+        self._files: dict[str, File] = {}
+
+    def file(self, path: str) -> File:
+        if path not in self._files:
+            try:
+                with open(path, encoding="utf-8-sig", errors="replace") as file:
+                    self._files[path] = File(file.read())
+            except OSError:
+                return File("")
+        return self._files[path]
+
+    def find(self, includer: str, text: str) -> str | None:
+        """The project's file that `#include text` names."""
+        if not (match := _HEADER.match(text)):
+            return None
+        folders = [os.path.dirname(includer)] if match[1] == '"' else []
+        paths = (os.path.join(folder, match[2]) for folder in (*folders, *self._include_dirs))
+        return next(filter(os.path.isfile, paths), None)
+
+    def closure(self, starts: Iterable[str]) -> list[str]:
+        found = {os.path.realpath(path): path for path in starts}
+        pending = list(found.values())
+        while pending:
+            includer = pending.pop()
+            for text in self.includes(includer):
+                if (path := self.find(includer, text)) and (real := os.path.realpath(path)) not in found:
+                    found[real] = path
+                    pending.append(path)
+        return list(found.values())
+
+    def includes(self, path: str) -> list[str]:
+        return [text for directive, text in self.file(path).statements if directive.startswith("include")]
+
+
+def without_comments(text: str) -> str:
+    return _COMMENT_OR_LITERAL.sub(lambda m: m["include"] or m["literal"] or " ", text.replace("\\\n", ""))
+
+
+def header_name(text: str) -> str | None:
+    match = _HEADER.match(text)
+    return match[2] if match else None
+
+
+def _without_strings(line: re.Match[str]) -> str:
+    return re.sub(r'"(?:\\.|[^"\\])*"', " ", line[0])

@@ -1,0 +1,185 @@
+"""Turns what a compiler or linker read into inputs, and notices if any changed while it ran."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from opkiln._cache import digest
+from opkiln._cache.anchors import Anchors, is_within_any
+from opkiln._cache.inputs import Facts, Inputs, no_facts
+
+_CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
+_PROBED = re.compile(rb'__has_(?:include|include_next|embed)\s*\(\s*[<"]([^>"\n]+)[>"]')
+_ASSEMBLED = re.compile(rb'\.(?:incbin|include)\s*\\?"([^"\\\n]+)')
+_NAMED_IN_FULL = re.compile(rb'[<"](/[^>"\n]+)[>"]')
+
+Tree = dict[str, "Tree"]
+
+
+class Observer:
+    """Make one just before the tool starts.
+
+    `fixed` folders are not tracked: the key holds their identity. `system` folders are the toolchain's.
+    """
+
+    def __init__(
+        self, anchors: Anchors, fixed: Sequence[str], system: Sequence[str], expected: Iterable[str] = ()
+    ) -> None:
+        self._anchors, self._fixed, self._system = anchors, fixed, system
+        self.inputs = no_inputs()
+        self.unsettled: set[str] = set()
+        """Files that changed, or may have, after the tool started."""
+        # For these files no clock is trusted: a file server's may differ from ours.
+        self._before: dict[str, tuple[int, str]] = {}
+        for path in expected:
+            with contextlib.suppress(OSError):
+                self._before[path] = (digest.fingerprint(os.stat(path)), digest.of_file(path)[0])
+        self._started = time.time_ns()
+        # Let the clock tick, so that a write from now on is stamped later than every earlier one.
+        for _ in range(20):
+            if time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) > self._started:
+                break
+            time.sleep(0.001)
+
+    def compiled(self, source: str, headers: Sequence[str], search: Sequence[str], cwd: str) -> None:
+        """A miss is whatever would make the compiler read another file, so note where it looked in vain."""
+        tracked = [path for path in (source, *headers) if not self._is_fixed(path)]
+        own = [path for path in (source, *tracked) if not self._is_system(path)]
+        names = names_under(search, headers)
+        own_folders = list(dict.fromkeys(os.path.dirname(path) for path in own))
+        names |= names_under(own_folders, [path for path in tracked if path != source])
+        self.read(tracked)
+        for path in dict.fromkeys((source, *tracked)):
+            probed, assembled, spelled_out = _mentions(path)
+            names |= probed
+            embedded = [os.path.join(folder, name) for name in assembled for folder in (cwd, *search)]
+            self.read(filter(os.path.isfile, embedded))
+            if any(self._anchors.abstract(name).startswith("<root>") for name in spelled_out):
+                self.inputs["root"] = self._anchors.folders["root"]
+        self.sought([*own_folders, *search], names)
+
+    def read(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if not self._is_fixed(path):
+                self._note(path, with_content=True)
+
+    def sought(self, folders: Iterable[str], names: Iterable[str]) -> None:
+        tree: Tree = {}
+        for name in names:
+            if name.startswith("/"):
+                self._descend("/", _tree_of(name, {}))
+            else:
+                _tree_of(name, tree)
+        for folder in dict.fromkeys(folders):
+            if not self._is_fixed(folder):
+                self._descend(folder, tree)
+
+    def _descend(self, folder: str, tree: Tree) -> None:
+        try:
+            settled = digest.settled_fingerprint(os.stat(folder))
+            present = {*os.listdir(folder), ".."}
+        except OSError:
+            present, settled = set(), None
+        missing = []
+        for name, inner in tree.items():
+            path = os.path.join(folder, name)
+            if name not in present or not os.path.exists(path):
+                missing.append(name)
+                settled = None if name in present else settled  # a dangling link can come to life
+            elif inner:
+                self._descend(path, inner)
+            elif os.path.isfile(path) and not self._is_fixed(path):
+                self._note(path, with_content=False)
+        if missing:
+            _add_absent(self._facts(folder), self._anchors.abstract(folder), ["/".join(missing), settled])
+
+    def _note(self, path: str, with_content: bool) -> None:
+        files, name = self._facts(path)["files"], self._anchors.abstract(path)
+        if name in files and (files[name][0] or not with_content):
+            return
+        try:
+            content, settled = digest.of_file(path) if with_content else ("", None)
+            found = os.stat(path)
+        except OSError:
+            self.unsettled.add(path)
+            return
+        files[name] = [content, settled]
+        if path in self._before:
+            fingerprint, earlier = self._before[path]
+            steady = fingerprint == digest.fingerprint(found) and content in ("", earlier)
+        else:
+            # A link has its own stamp, and a file system that keeps whole seconds rounds down.
+            stamp = max(found.st_ctime_ns, os.lstat(path).st_ctime_ns)
+            steady = stamp + (0 if stamp % 10**9 else digest.SETTLING_NS) <= self._started
+        if not steady:
+            self.unsettled.add(path)
+
+    def _facts(self, path: str) -> Facts:
+        return self.inputs["toolchain" if self._is_system(path) else "project"]
+
+    def _is_fixed(self, path: str) -> bool:
+        return is_within_any(path, self._fixed)
+
+    def _is_system(self, path: str) -> bool:
+        return is_within_any(path, self._system)
+
+
+def no_inputs() -> Inputs:
+    return {"project": no_facts(), "toolchain": no_facts(), "drivers": [], "root": None}
+
+
+def merge(parts: Iterable[Inputs]) -> Inputs | None:
+    """None if two parts saw different content in one file."""
+    whole = no_inputs()
+    for part in parts:
+        whole["root"] = whole["root"] or part["root"]
+        whole["drivers"] = list(dict.fromkeys(whole["drivers"] + part["drivers"]))
+        for into, facts in ((whole["project"], part["project"]), (whole["toolchain"], part["toolchain"])):
+            for name, known in facts["files"].items():
+                earlier = into["files"].get(name, [""])[0]
+                if earlier and known[0] and earlier != known[0]:
+                    return None
+                if not earlier:
+                    into["files"][name] = known
+            for name, known in facts["absent"].items():
+                _add_absent(into, name, known)
+    return whole
+
+
+def names_under(folders: Iterable[str], paths: Iterable[str]) -> set[str]:
+    """Every spelling by which an #include could have reached one of `paths`."""
+    prefixes = [folder.rstrip("/") + "/" for folder in folders]
+    return {path[len(prefix) :] for path in paths for prefix in prefixes if path.startswith(prefix)}
+
+
+def _add_absent(facts: Facts, folder: str, known: list[Any]) -> None:
+    names, settled = facts["absent"].get(folder, known)
+    joined = names if names == known[0] else "/".join({*names.split("/"), *known[0].split("/")})
+    facts["absent"][folder] = ["/".join(sorted(joined.split("/"))), settled if settled == known[1] else None]
+
+
+def _tree_of(name: str, tree: Tree) -> Tree:
+    node = tree
+    for part in name.split("/"):
+        if part not in ("", "."):
+            node = node.setdefault(part, {})
+    return tree
+
+
+def _mentions(path: str) -> tuple[set[str], set[str], set[str]]:
+    """What no dependency file lists: headers probed for, files the assembler embeds, absolute names."""
+    try:
+        with open(path, "rb") as file:
+            text = file.read()
+    except OSError:
+        return set(), set(), set()
+
+    def found(pattern: re.Pattern[bytes], *hints: bytes) -> set[str]:
+        return set(map(os.fsdecode, pattern.findall(text))) if any(hint in text for hint in hints) else set()
+
+    return found(_PROBED, b"__has_"), found(_ASSEMBLED, b".inc"), found(_NAMED_IN_FULL, b'"/', b"</")

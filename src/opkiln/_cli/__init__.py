@@ -1,0 +1,35 @@
+"""The `opkiln` command. Exit status: 0 fine, 1 a finding or failure, 2 wrong usage."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from opkiln import __version__
+from opkiln._cli import cache, run, warm
+from opkiln._errors import OpkilnError
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="opkiln", description="Build, cache and load native operators.")
+    parser.add_argument("--version", action="version", version=f"opkiln {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (run, warm, cache):
+        command.add_to(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        # All that follows `run` is Python's and the program's, and argparse would take options from it.
+        if words[:1] == ["run"] and words[1:2] not in ([], ["-h"], ["--help"]):
+            return run.run(words[1:])
+        arguments = make_parser().parse_args(words)
+        return int(arguments.execute(arguments))
+    except OpkilnError as error:
+        print(f"opkiln: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

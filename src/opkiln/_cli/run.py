@@ -1,0 +1,36 @@
+"""`opkiln run`: an unchanged program, with torch's loader replaced in it and in its Python children."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from opkiln._errors import DeclarationError
+from opkiln._host import find_program
+
+if TYPE_CHECKING:
+    from opkiln._cli.output import Commands
+
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+
+
+def add_to(commands: Commands) -> None:
+    summary = "run a Python program, and its child processes, with opkiln in place of torch's loader"
+    usage = "opkiln run SCRIPT [ARGS]\n       opkiln run -m MODULE [ARGS]"
+    parser = commands.add_parser("run", help=summary, description=summary, usage=usage)
+    parser.add_argument(
+        "script", metavar="SCRIPT", help="a Python file, or a command on the PATH such as torchrun"
+    )
+
+
+def run(words: Sequence[str]) -> int:
+    argv = [sys.executable, *words]
+    if not words[0].startswith("-") and not os.path.exists(words[0]):
+        if not (program := find_program(words[0])):
+            raise DeclarationError(f"{words[0]} is neither a file nor a command on the PATH.")
+        argv = [program, *words[1:]]
+    search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+    # The program takes this process's place, so signals and the exit status need no forwarding.
+    os.execve(argv[0], argv, os.environ | {"PYTHONPATH": search_path})

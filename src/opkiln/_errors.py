@@ -1,0 +1,45 @@
+"""The exceptions. Every message names a cause and a remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class OpkilnError(RuntimeError):
+    """Base of every error that opkiln raises."""
+
+    __module__ = "opkiln"
+
+
+class DeclarationError(OpkilnError):
+    """A field, file or setting is wrong."""
+
+    __module__ = "opkiln"
+
+
+class UnavailableError(OpkilnError):
+    """This machine lacks something that the extension needs."""
+
+    __module__ = "opkiln"
+
+
+class BuildError(OpkilnError):
+    """Compiling or linking failed."""
+
+    __module__ = "opkiln"
+    # True if the sources are at fault, so that another process would meet the same error.
+    _repeatable = False
+
+
+class LoadError(OpkilnError):
+    """A library exists, but cannot be loaded into this process."""
+
+    __module__ = "opkiln"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, with a leading space; empty if none is near."""
+    import difflib
+
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

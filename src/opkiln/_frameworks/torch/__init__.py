@@ -1,0 +1,105 @@
+"""PyTorch: pybind11 modules and dispatcher operators."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opkiln._errors import UnavailableError
+from opkiln._frameworks import modules
+from opkiln._frameworks.base import Framework, Opened, Setting, assignments_in, package_folder
+from opkiln._spec.request import Request
+from opkiln._variants import Library, version_numbers
+
+if TYPE_CHECKING:
+    from opkiln._frameworks.recipe import HeaderRecipe
+    from opkiln._host.elf import Symbol
+
+_OLDEST = (2, 10)
+_FIRST_WITH_CXX20 = (2, 12)
+
+
+class Adapter(Framework):
+    name = "torch"
+    folder: str
+    uses_python = True
+    compile_memory = 2**31
+
+    def __init__(self) -> None:
+        self.folder = package_folder("torch", "torch")
+        build = assignments_in(f"{self.folder}/version.py")
+        release = build["__version__"].partition("+")[0]
+        self._version = version_numbers(release)[:2]
+        if self._version < _OLDEST:
+            raise UnavailableError(
+                f"torch {release} is installed, but opkiln needs 2.10 or later. Upgrade it."
+            )
+        # A release's CPU and CUDA builds share one C++ ABI; a build from source is known by its commit.
+        is_release = release.replace(".", "").isdecimal()
+        self.facts = {"torch": release if is_release else f"{release}+{build.get('git_version', '')[:10]}"}
+        core = f"{self.folder}/lib/libtorch_cpu.so"
+        self.identity = (
+            build["__version__"],
+            build.get("git_version"),
+            os.path.exists(core) and os.stat(core).st_size,
+        )
+
+    def include_dirs(self) -> list[str]:
+        return [f"{self.folder}/include", f"{self.folder}/include/torch/csrc/api/include"]
+
+    def compile_flags(self, request: Request, language: str) -> list[str]:
+        flags = [f"-DTORCH_EXTENSION_NAME={request.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
+        if language != "c":
+            flags.append("-std=c++20" if self._version >= _FIRST_WITH_CXX20 else "-std=c++17")
+        return flags
+
+    def link_flags(self, request: Request) -> list[str]:
+        flags = [f"-L{self.folder}/lib", "-lc10", "-ltorch_cpu", "-ltorch"]
+        if request.executable:
+            return [*flags, "-Xlinker", "-rpath", "-Xlinker", f"{self.folder}/lib"]
+        return [*flags, "-ltorch_python"]
+
+    def cmake_variables(self) -> dict[str, str]:
+        return {
+            "Torch_DIR": f"{self.folder}/share/cmake/Torch",
+            "Caffe2_DIR": f"{self.folder}/share/cmake/Caffe2",
+        }
+
+    def header_recipe(self) -> HeaderRecipe:
+        from opkiln._frameworks.torch.headers import RECIPE
+
+        return RECIPE
+
+    def inspect(self, name: str, dynamic: Sequence[Symbol], static: Sequence[Symbol]) -> dict[str, Any]:
+        from opkiln._frameworks.torch.dispatcher import registrations
+
+        return {"module": modules.module_name(name, dynamic), "dispatcher": registrations(dynamic, static)}
+
+    def prepare(self) -> None:
+        import torch  # noqa: F401
+
+    def claims(self, library: Library) -> Collection[str]:
+        if not library.record["contents"]["dispatcher"]:
+            return ()
+        from opkiln._frameworks.torch.dispatcher import claims
+
+        return claims(library)
+
+    def open(self, library: Library, setting: Setting) -> Opened:
+        contents = library.record["contents"]
+        found: dict[str, Any] = {}
+        claims: Collection[str] = ()
+        if contents["dispatcher"]:
+            from opkiln._frameworks.torch.dispatcher import register
+
+            found, claims = register(library, setting)
+        elif not contents["module"]:
+            from opkiln._host.linker import open_library
+
+            open_library(library.path)
+        module = modules.import_module(library) if contents["module"] else None
+        if module:
+            found |= {name: getattr(module, name) for name in modules.public_names(module)}
+        hint = "Bind it in PYBIND11_MODULE(TORCH_EXTENSION_NAME, m), or define it in TORCH_LIBRARY."
+        return Opened(found, found.__getitem__, hint, module, claims)

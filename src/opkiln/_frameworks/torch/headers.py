@@ -1,0 +1,82 @@
+"""Which of torch's headers a source needs, judged by the names in it.
+
+A name that is missing here fails to compile, and the source then gets torch's own headers. So these
+tables matter for speed, and for the few names that would bind to something else without an error.
+"""
+
+from __future__ import annotations
+
+import os
+
+from opkiln._frameworks.recipe import HeaderRecipe, Overlay
+
+_LEAN = os.path.join(os.path.dirname(__file__), "lean")
+_KERNELS = r"\b(native|meta|NativeFunctions|MetaBase)\b|TensorIterator|^TORCH_(META|IMPL|PRECOMPUTE)_"
+_TORCHSCRIPT = (
+    r"\bjit\b|torch::(save|load|pickle_\w+|OrderedDict|IMethod)$|^namespace torch$|c10d|\bdynamo::"
+    r"|^(at|c10)::(aten|attr|prim)::|^FORALL_|^C10_\w+_TLS_"
+)
+_FRONTEND = (
+    r"(^|::)(nn|optim|serialize|enumtype|python|profiler)::|torch::(nn|optim|data|serialize|python|profiler)\b"
+    r"|^data::|^TORCH_(ARG|MODULE|ENUM|OPTIONS)|ExpandingArray"
+)
+_AUTOGRAD = r"\bautograd\b|AutogradContext|ThreadLocalState"
+_PYBIND = r"^py\b|pybind|PYBIND|^THP|TH_ERRORS|python_error"
+_EXCEPTIONS = r"wrap_pybind_function|TH_ERRORS|^CATCH_\w+_ERRORS|python_error|^THP|torch::\w+Error$|PyWarning"
+_UTILS = (
+    r"NoGradGuard|AutoGradMode|manual_seed|equal_if_defined|torch::\w*(Callback|RecordFunction)"
+    r"|torch::\w+_num_\w*threads"
+)
+_API_DOORS = ("torch/all.h", "torch/extension.h", "torch/torch.h")
+_PYTHON_DOORS = ("torch/python.h", "torch/extension.h", "torch/torch.h")
+
+RECIPE = HeaderRecipe(
+    overlays=(
+        Overlay(f"{_LEAN}/aten", unless=_KERNELS),
+        Overlay(
+            f"{_LEAN}/api",
+            unless=f"{_TORCHSCRIPT}|{_FRONTEND}",
+            doors=_API_DOORS,
+            extras={
+                _AUTOGRAD: ("torch/autograd.h", "torch/utils.h"),
+                _UTILS: ("torch/utils.h",),
+                "RegisterOperators": ("ATen/core/op_registration/op_registration.h",),
+                "set_printoption": ("torch/print.h",),
+                **{
+                    rf"(^|::){name}::|torch::{name}$": (f"torch/{name}.h",)
+                    for name in ("fft", "mps", "nested", "special", "xpu")
+                },
+            },
+        ),
+        Overlay(
+            f"{_LEAN}/api",
+            unless=f"{_TORCHSCRIPT}|{_FRONTEND}",
+            doors=_PYTHON_DOORS,
+            extras={
+                _PYBIND: ("torch/csrc/utils/pybind.h",),
+                _EXCEPTIONS: ("torch/csrc/Exceptions.h",),
+                "^THP": (
+                    "torch/csrc/autograd/python_variable.h",
+                    "torch/csrc/utils/python_numbers.h",
+                    "torch/csrc/utils/python_tuples.h",
+                ),
+            },
+        ),
+        Overlay(
+            f"{_LEAN}/script",
+            unless=_TORCHSCRIPT,
+            doors=("torch/script.h",),
+            extras={_AUTOGRAD: ("torch/csrc/autograd/custom_function.h",)},
+        ),
+    ),
+    doors={
+        "torch/torch.h": "torch/extension.h",
+        **{
+            door: door
+            for door in ("torch/extension.h", "torch/all.h", "torch/script.h", "torch/types.h", "ATen/ATen.h")
+        },
+    },
+    macro_prefixes=("TORCH_", "C10_", "AT_", "ATEN_", "CAFFE2_", "PYBIND11_", "FMT_"),
+    kept_macros=r"TORCH_(VERSION.*|CHECK|EXTENSION_NAME)|AT_PARALLEL_\w+",
+    usual_source="#include <torch/extension.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}\n",
+)

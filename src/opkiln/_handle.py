@@ -1,0 +1,121 @@
+"""The lazy side of an extension: its hooks, its library once loaded, and `ops`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from opkiln._errors import did_you_mean
+from opkiln._spec.request import Request
+
+if TYPE_CHECKING:
+    from opkiln._loader import Loaded
+
+Hook = Callable[[Any], object]
+
+
+class Operators:
+    """An extension's operators, by name. The first read of one loads the extension."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.__handle = handle
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name.endswith("__"):
+            raise AttributeError(name)
+        return self.__handle.operator(name)
+
+    def __dir__(self) -> list[str]:
+        loaded = self.__handle.loaded
+        return sorted(loaded.opened.names) if loaded else []
+
+    def __repr__(self) -> str:
+        state = ", ".join(dir(self)) if self.__handle.loaded else "not loaded yet"
+        return f"<operators of {self.__handle.request.name!r}: {state}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__handle, "ops")
+
+
+class Handle:
+    def __init__(self, request: Request, hooks: Iterable[Hook] = ()) -> None:
+        self.request = request
+        self.ops = Operators(self)
+        self.hooks: dict[Hashable, Hook] = {}
+        self.loaded: Loaded | None = None
+        """Set only once every hook has finished."""
+        self._load_begun = False
+        self._in_hooks = threading.local()
+        for hook in hooks:
+            self.add_hook(hook)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Handle, (self.request, list(self.hooks.values()))
+
+    def operator(self, name: str) -> Any:
+        from opkiln import _loader
+
+        loaded = getattr(self._in_hooks, "loaded", None) or self.loaded or self.load(force=False)
+        if name not in loaded.opened.names:
+            raise AttributeError(_unknown_operator(self.request, name, loaded))
+        with _loader.lock:
+            operator = loaded.operator(name)
+            if loaded is self.loaded:
+                vars(self.ops)[name] = operator  # later reads never come here
+            return operator
+
+    def load(self, force: bool) -> Loaded:
+        from opkiln import _loader
+        from opkiln._settings import read_settings
+
+        self._load_begun = True
+        loaded = _loader.load(self.request, read_settings(), force)
+        self._run_hooks(loaded)
+        return loaded
+
+    def add_hook(self, hook: Hook) -> None:
+        name = getattr(hook, "__qualname__", None)
+        # Lambdas and closures share their names, so these are told apart by their order.
+        is_named = name and "<lambda>" not in name and not getattr(hook, "__closure__", None)
+        if hook in self.hooks.values():
+            return
+        identity = (getattr(hook, "__module__", None), name, None if is_named else len(self.hooks))
+        if not self._load_begun:
+            self.hooks[identity] = hook
+            return
+        from opkiln import _loader
+
+        with _loader.lock:
+            self.hooks[identity] = hook
+            if self.loaded:
+                self._run_hooks(self.loaded)
+
+    def _run_hooks(self, loaded: Loaded) -> None:
+        from opkiln import _loader
+
+        with _loader.lock:
+            outer = getattr(self._in_hooks, "loaded", None)
+            if loaded is not self.loaded or not loaded.finished_hooks.issuperset(self.hooks):
+                self._hide_operators()
+            self._in_hooks.loaded = loaded
+            try:
+                # A hook may add another.
+                while pending := [identity for identity in list(self.hooks) if loaded.awaits(identity)]:
+                    loaded.run_hook(pending[0], self.hooks[pending[0]], self.ops)
+            finally:
+                self._in_hooks.loaded = outer
+            if outer is None:
+                self.loaded = loaded
+
+    def _hide_operators(self) -> None:
+        self.loaded = None
+        for name in [name for name in vars(self.ops) if not name.startswith("_Operators__")]:
+            del vars(self.ops)[name]
+
+
+def _unknown_operator(request: Request, name: str, loaded: Loaded) -> str:
+    names = sorted(loaded.opened.names)
+    listing = f" It has: {', '.join(names[:12])}{', ...' if len(names) > 12 else ''}." if names else ""
+    hint = did_you_mean(name, names) or f"{listing} {loaded.opened.how_to_export}"
+    return f"extension {request.name!r} has no operator {name!r}.{hint}"

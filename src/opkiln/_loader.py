@@ -1,0 +1,138 @@
+"""The one registry of what is loaded in this process."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from opkiln._cache import digest
+from opkiln._cache.pins import pin_forever
+from opkiln._errors import LoadError
+from opkiln._frameworks.base import Opened
+from opkiln._resolve import Resolved, resolve
+from opkiln._settings import Settings
+from opkiln._spec.request import Request
+from opkiln._variants import Library, host_for, objections
+
+lock = threading.RLock()
+"""Guards dlopen and hooks. Builds run outside it."""
+
+
+class Loaded:
+    def __init__(self, request: Request, library: Library, opened: Opened) -> None:
+        self.request, self.library, self.opened = request, library, opened
+        self.finished_hooks: set[Hashable] = set()
+        self._running_hooks: set[tuple[Hashable, int]] = set()
+        self._operators: dict[str, Any] = {}
+
+    def operator(self, name: str) -> Any:
+        """The same object each time, since a hook may have set it up."""
+        with lock:
+            if name not in self._operators:
+                self._operators[name] = self.opened.find(name)
+            return self._operators[name]
+
+    def awaits(self, hook: Hashable) -> bool:
+        # A hook that another thread was running at a fork never finishes in the child, and is run again.
+        return hook not in self.finished_hooks and (hook, threading.get_ident()) not in self._running_hooks
+
+    def run_hook(self, identity: Hashable, hook: Callable[[Any], object], ops: object) -> None:
+        running = (identity, threading.get_ident())
+        self._running_hooks.add(running)
+        try:
+            hook(ops)
+            self.finished_hooks.add(identity)
+        finally:
+            self._running_hooks.discard(running)
+
+    def __str__(self) -> str:
+        return f"extension {self.request.name!r} of {self.request.root}"
+
+
+_by_digest: dict[str, Loaded] = {}
+
+
+def load(request: Request, settings: Settings, force: bool = False) -> Loaded:
+    try:
+        return _open(request, resolve(request, settings, force))
+    except FileNotFoundError:  # pruned between lookup and use
+        return _open(request, resolve(request, settings))
+
+
+class _Setting:
+    def __init__(self, resolved: Resolved) -> None:
+        self._store = resolved.store
+        self._key = digest.of_value(["opened", resolved.library.digest])
+
+    def owner_of(self, claim: str) -> str | None:
+        return next((str(other) for other in _by_digest.values() if claim in other.opened.claims), None)
+
+    def recall(self) -> Any:
+        return self._store and self._store.read_note(self._key)
+
+    def remember(self, value: object) -> None:
+        if self._store:
+            self._store.write_note(self._key, value)
+
+
+def _open(request: Request, resolved: Resolved) -> Loaded:
+    library, framework, _ = resolved
+    if known := _by_digest.get(library.digest):
+        return known
+    pin = pin_forever(library.path)
+    try:
+        # Before the lock: another thread may hold this import's lock while it waits for ours.
+        framework.prepare()
+        with lock:
+            if library.digest not in _by_digest:
+                _check(request, resolved)
+                _by_digest[library.digest] = Loaded(
+                    request, library, framework.open(library, _Setting(resolved))
+                )
+            return _by_digest[library.digest]
+    except (LoadError, OSError, ImportError) as error:
+        os.close(pin)
+        raise LoadError(
+            f"cannot load extension {request.name!r}: {_explain(error, library)}"
+        ) from error.__cause__
+
+
+def _check(request: Request, resolved: Resolved) -> None:
+    library, framework, _ = resolved
+    if reasons := objections(library.record, host_for(library.record, framework.facts)):
+        raise LoadError(f"{'; '.join(reasons)}. Build it for this machine, without flags that ask for more.")
+    claims = set(framework.claims(library))
+    for other in _by_digest.values():
+        same_extension = (other.request.name, other.request.root) == (request.name, request.root)
+        if same_extension and (shared := claims.intersection(other.opened.claims)):
+            raise LoadError(
+                f"it has changed, but its earlier build has registered {min(shared)} in this process, "
+                f"and {framework.name} cannot take that back. Restart the process to use the new code."
+            )
+    if request.library:
+        from opkiln._host.linker import is_replaced
+
+        if is_replaced(library.path) or any(
+            other.library.path == library.path for other in _by_digest.values()
+        ):
+            raise LoadError(f"{library.path} has changed since this process loaded it. Restart the process.")
+
+
+def _explain(error: Exception, library: Library) -> str:
+    if isinstance(error, LoadError):
+        return str(error)
+    return (
+        f"{str(error).removeprefix(library.path + ': ')}\n"
+        f"Check that every source and library that it needs is declared.\n  library: {library.path}"
+    )
+
+
+def _renew_lock() -> None:
+    # The thread that held the lock does not exist in a forked child.
+    global lock  # noqa: PLW0603
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,33 @@
+"""What a person sees: the `opkiln` logger and lines on stderr. Nothing here writes to stdout."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+
+logger = logging.getLogger("opkiln")
+_warned: set[str] = set()
+
+
+def write(text: str) -> None:
+    # A closed or full stderr must not fail a build.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+def say(message: str) -> None:
+    write(f"opkiln: {message}\n")
+
+
+def detail(message: str, verbose: bool) -> None:
+    logger.debug("%s", message)
+    if verbose:
+        say(message)
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        logger.warning("opkiln: %s", message)

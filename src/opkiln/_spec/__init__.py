@@ -1,0 +1,1 @@
+"""Declarations as pure data."""

@@ -1,0 +1,191 @@
+"""Checks the fields of a declaration, without touching the disk, and makes a request of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opkiln._errors import DeclarationError, did_you_mean
+from opkiln._spec.request import FRAMEWORKS, LANGUAGES, CMakeProject, Request
+
+
+class FieldError(ValueError):
+    """Completes the sentence "field 'x' ..."."""
+
+
+def declare(name: str, fields: Mapping[str, Any], root: str, inline: Mapping[str, str] = {}) -> Request:
+    """`root` is the folder of the declaring file."""
+    if not is_identifier(name):
+        raise DeclarationError(
+            f"{name!r} cannot name an extension: the name becomes part of C symbols. "
+            "Use ASCII letters, digits and '_', and no digit first."
+        )
+    problems = [
+        f"unknown field {key!r}.{did_you_mean(key, FIELDS) or ' The fields are ' + ', '.join(FIELDS) + '.'}"
+        for key in fields
+        if key not in FIELDS
+    ]
+    values: dict[str, Any] = {}
+    for key, convert in FIELDS.items():
+        if fields.get(key) is not None:
+            try:
+                values[key] = convert(fields[key])
+            except FieldError as error:
+                problems.append(f"field {key!r} {error}")
+    if fields.get("framework") is None:
+        problems.append(f"field 'framework' is missing. Set it to one of {', '.join(FRAMEWORKS)}.")
+    problems = problems or _contradictions(values, bool(inline))
+    if problems:
+        raise DeclarationError(f"extension {name!r}: " + "\n  ".join(problems))
+    values["root"] = os.path.normpath(os.path.join(root, values.get("root", "")))
+    return Request(name, inline=tuple(inline.items()), **values)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings are merged at every depth; other values are replaced."""
+    result = dict(base)
+    for key, value in changes.items():
+        both_mappings = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_mappings else value
+    return result
+
+
+def fields_of(request: Request) -> dict[str, Any]:
+    """The fields that declare `request` again."""
+    fields = {key: getattr(request, key) for key in FIELDS} | {"defines": dict(request.defines)}
+    if request.cmake:
+        fields["cmake"] = request.cmake._asdict() | {"options": dict(request.cmake.options)}
+    return fields
+
+
+def is_identifier(name: object) -> bool:
+    return isinstance(name, str) and name.isascii() and name.isidentifier()
+
+
+def _contradictions(values: Mapping[str, Any], inline: bool) -> list[str]:
+    given = [key for key in ("sources", "cmake", "library") if values.get(key)]
+    if not given and not inline:
+        return ["there is nothing to build. Give 'sources', 'cmake' or 'library'."]
+    if len(given) > 1 or (inline and given not in ([], ["sources"])):
+        return ["'sources', 'cmake' and 'library' exclude each other. Keep one."]
+    if "library" in given:
+        return [
+            f"field {key!r} has no effect on a library that is already built. Remove it."
+            for key, value in values.items()
+            if value and key not in ("library", "framework", "root")
+        ]
+    return []
+
+
+def _wrong(value: object, expected: str) -> FieldError:
+    return FieldError(f"must be {expected}, not {value!r}.")
+
+
+def _text(value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise _wrong(value, "a non-empty string")
+    return text
+
+
+def _path(value: object) -> str:
+    return os.path.expanduser(_text(value))
+
+
+def _list_of(convert: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
+    def convert_all(value: Any) -> tuple[str, ...]:
+        if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+            example = f" such as {value.split()!r}" if isinstance(value, str) else ""
+            raise _wrong(value, f"a list{example}")
+        try:
+            items = tuple(map(convert, value))
+        except FieldError as error:
+            raise FieldError(f"has an item that {error}") from None
+        return tuple(sorted(items)) if isinstance(value, set | frozenset) else items
+
+    return convert_all
+
+
+def _source(value: object) -> str:
+    path = _path(value)
+    suffix = os.path.splitext(path)[1]
+    if suffix not in LANGUAGES and not any(mark in (suffix or path) for mark in "*?["):
+        raise _wrong(value, f"a source file ({', '.join(LANGUAGES)}; headers are found without a list)")
+    return path
+
+
+def _sources(value: object) -> tuple[str, ...]:
+    return _list_of(_source)([value] if isinstance(value, str | os.PathLike) else value)
+
+
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def choose(value: object) -> str:
+        if not isinstance(value, str) or value not in choices:
+            hint = did_you_mean(str(value).lower(), choices)
+            raise FieldError(f"must be one of {', '.join(choices)}, not {value!r}.{hint}")
+        return value
+
+    return choose
+
+
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise _wrong(value, "true or false")
+    return value
+
+
+def _scalar(name: str, value: object, yes: str, no: str) -> str:
+    if isinstance(value, bool):
+        return yes if value else no
+    if not isinstance(value, str | int | float | os.PathLike) or set(str(value)) & {"\n", "\0"}:
+        raise FieldError(f"must give {name} a number, a boolean or one line of text, not {value!r}.")
+    return str(value)
+
+
+def _defines(value: object) -> tuple[tuple[str, str | None], ...]:
+    if not isinstance(value, Mapping):
+        raise _wrong(value, "a mapping such as {'BLOCK': 64}")
+    for name in value:
+        if not is_identifier(str(name).partition("(")[0]):
+            raise FieldError(f"has the key {name!r}, which is not a macro's name.")
+    return tuple(
+        (name, None if value[name] is None else _scalar(name, value[name], "1", "0"))
+        for name in sorted(value)
+    )
+
+
+def _cmake(value: object) -> CMakeProject:
+    if not isinstance(value, Mapping):
+        raise _wrong(value, "a mapping with 'source_dir', 'target' and 'options'")
+    table = {str(key).replace("-", "_"): item for key, item in value.items()}
+    for key in table:
+        if key not in CMakeProject._fields:
+            raise FieldError(f"has the unknown key {key!r}.{did_you_mean(key, CMakeProject._fields)}")
+    if not isinstance(table.get("target"), str):
+        raise FieldError("needs 'target', the name of the CMake target that makes the library.")
+    options = table.get("options", {})
+    if not isinstance(options, Mapping):
+        raise FieldError(f"must have a mapping as 'options', not {options!r}.")
+    return CMakeProject(
+        _path(table.get("source_dir", ".")),
+        table["target"],
+        tuple(sorted((_text(key), _scalar(key, item, "ON", "OFF")) for key, item in options.items())),
+    )
+
+
+FIELDS: dict[str, Callable[[object], Any]] = {
+    "sources": _sources,
+    "framework": _one_of(*FRAMEWORKS),
+    "root": _path,
+    "include_dirs": _list_of(_path),
+    "defines": _defines,
+    "cflags": _list_of(_text),
+    "cxxflags": _list_of(_text),
+    "ldflags": _list_of(_text),
+    "libraries": _list_of(_text),
+    "library_dirs": _list_of(_path),
+    "openmp": _switch,
+    "cmake": _cmake,
+    "library": _path,
+}

@@ -1,0 +1,49 @@
+"""The request that every way in produces."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+FRAMEWORKS = ("torch", "jax", "paddle", "ctypes")
+LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++"}
+
+
+class CMakeProject(NamedTuple):
+    source_dir: str
+    target: str
+    options: tuple[tuple[str, str], ...] = ()
+
+
+class Request(NamedTuple):
+    """What to build. Relative paths start at `root`."""
+
+    name: str
+    framework: str
+    root: str
+    sources: tuple[str, ...] = ()
+    include_dirs: tuple[str, ...] = ()
+    defines: tuple[tuple[str, str | None], ...] = ()
+    cflags: tuple[str, ...] = ()
+    cxxflags: tuple[str, ...] = ()
+    ldflags: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
+    openmp: bool = False
+    cmake: CMakeProject | None = None
+    library: str | None = None
+
+    # No declaration can set the rest.
+    inline: tuple[tuple[str, str], ...] = ()
+    """Sources given as strings: file name and code."""
+    tuned: bool = True
+    """False keeps the defaults of the framework's own builder: no -O3, no globs, no run paths."""
+    c_as_cxx: bool = False
+    executable: bool = False
+
+    def path(self, declared: str) -> str:
+        return self.root if declared == "." else os.path.join(self.root, declared)
+
+    def language(self, source: str) -> str:
+        language = LANGUAGES.get(os.path.splitext(source)[1], "c++")
+        return "c++" if language == "c" and self.c_as_cxx else language

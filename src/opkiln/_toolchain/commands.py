@@ -1,0 +1,69 @@
+"""The compiler commands that the environment asks for. Nothing here starts a process."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from opkiln._errors import UnavailableError
+from opkiln._host import find_program
+from opkiln._settings import read_words
+
+VARIABLES = {"c": "CC", "c++": "CXX"}
+FLAG_VARIABLES = ("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH")
+OTHER_VARIABLES = (
+    "CCACHE_CC", "CCACHE_COMPILER", "CCC_OVERRIDE_OPTIONS", "CLANG_NO_DEFAULT_CONFIG", "GCC_EXEC_PREFIX",
+    "GNUTARGET", "LDEMULATION", "LD_RUN_PATH", "SOURCE_DATE_EPOCH",
+)  # fmt: skip
+_USUAL = {"c": ("cc", "gcc", "clang"), "c++": ("c++", "g++", "clang++")}
+_LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
+
+
+class Command(NamedTuple):
+    variable: str
+    launcher: tuple[str, ...]
+    """Passes the compile on unchanged, so it is no part of any key."""
+    asked: str | None
+    program: str | None
+    arguments: tuple[str, ...]
+
+    def require(self) -> list[str]:
+        """The compiler's own words, without the launcher."""
+        if self.program is None and self.asked:
+            raise UnavailableError(
+                f"the compiler {self.asked!r}, named by {self.variable}, was not found or cannot be run. "
+                f"Install it, or correct or unset {self.variable}."
+            )
+        if self.program is None:
+            language, package = ("C", "gcc") if self.variable == "CC" else ("C++", "g++")
+            raise UnavailableError(
+                f"no {language} compiler is on the PATH. Install one (apt install {package}, "
+                f"dnf install gcc-c++, conda install cxx-compiler), or set {self.variable} to one."
+            )
+        return [self.program, *self.arguments]
+
+
+def command_for(language: str) -> Command:
+    variable = VARIABLES[language]
+    whole = os.environ.get(variable, "")
+    # A path with spaces in it is seldom quoted.
+    words = [whole] if "/" in whole and os.path.isfile(whole) else read_words(variable)
+    launcher = []
+    while len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS:
+        launcher.append(words.pop(0))
+    found = (find_program(name) for name in words[:1] or _USUAL[language])
+    program = next(filter(None, found), None)
+    return Command(variable, tuple(launcher), words[0] if words else None, program, tuple(words[1:]))
+
+
+def child_environment(cwd: str, scratch: str) -> dict[str, str]:
+    environment = dict(os.environ)
+    for variable in ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES", "LANGUAGE", "GCC_COLORS"):
+        environment.pop(variable, None)
+    return environment | {
+        "LC_ALL": "C",  # its messages are parsed
+        "PWD": cwd,
+        "TMPDIR": scratch,
+        "CCACHE_NODIRECT": "1",  # direct mode misses a new header that shadows an old one
+    }

@@ -1,0 +1,1 @@
+"""Stand-ins for the loaders that the frameworks ship."""

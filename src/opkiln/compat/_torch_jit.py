@@ -1,0 +1,161 @@
+"""Turns the arguments of torch's `load` into a request, and the library into torch's result."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opkiln import _errors, _loader
+from opkiln._errors import DeclarationError, UnavailableError
+from opkiln._resolve import resolve
+from opkiln._settings import read_settings
+from opkiln._spec.fields import is_identifier
+from opkiln._spec.request import Request
+from opkiln._toolchain.flags import with_paths_mapped
+
+StrPath = str | os.PathLike[str]
+
+
+class LoadError(_errors.LoadError, ImportError):
+    """Code written for torch's loader catches ImportError."""
+
+
+class Options(NamedTuple):
+    cflags: Iterable[str] | None
+    cudaflags: Iterable[str] | None
+    ldflags: Iterable[str] | None
+    include_paths: Iterable[StrPath] | None
+    build_directory: StrPath | None
+    with_cuda: bool | None
+    with_sycl: bool | None
+
+
+def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], options: Options) -> Request:
+    if not is_identifier(name):
+        raise DeclarationError(f"{name!r} cannot name an extension. Use ASCII letters, digits and '_'.")
+    if not sources and not texts:
+        raise DeclarationError(f"extension {name!r}: 'sources' is empty. List at least one file.")
+    if options.with_sycl or any(path.endswith(".sycl") for path in sources):
+        raise UnavailableError(
+            f"extension {name!r}: opkiln does not build SYCL. Use torch's own loader for it."
+        )
+    if options.with_cuda or "cuda.cu" in texts or any(path.endswith(".cu") for path in sources):
+        raise UnavailableError(
+            f"extension {name!r}: opkiln does not build CUDA. Use torch's own loader for it."
+        )
+    # torch compiles in the build directory, so relative flags and inline code's includes start there.
+    directory = os.path.abspath(options.build_directory) if options.build_directory else None
+    root = (
+        os.path.commonpath([os.path.dirname(path) for path in sources])
+        if sources
+        else directory or os.getcwd()
+    )
+
+    def arguments(flags: Iterable[str] | None) -> tuple[str, ...]:
+        words = split_flags(name, flags)
+        if not directory:
+            return words
+        return tuple(with_paths_mapped(words, lambda path: _within(directory, path)))
+
+    return Request(
+        name,
+        "torch",
+        root,
+        sources=tuple(sources),
+        inline=tuple(texts.items()),
+        include_dirs=tuple(os.path.abspath(path) for path in options.include_paths or ()),
+        cxxflags=(*(("-iquote", directory) if texts and directory else ()), *arguments(options.cflags)),
+        ldflags=arguments(options.ldflags),
+        tuned=False,
+        c_as_cxx=True,
+    )
+
+
+def split_flags(name: str, flags: Iterable[str] | None) -> tuple[str, ...]:
+    """torch hands its flags to a shell, so one item may hold several, or quotes. Nothing is expanded here."""
+    text = flags if isinstance(flags, str) else " ".join(map(os.fspath, flags or ()))
+    try:
+        return tuple(shlex.split(text))
+    except ValueError:
+        raise DeclarationError(f"extension {name!r}: the flags {text!r} have an unclosed quote.") from None
+
+
+def bindings(functions: str | Sequence[str] | Mapping[str, str], with_error_handling: bool) -> list[str]:
+    if isinstance(functions, str):
+        functions = [functions]
+    if not isinstance(functions, Sequence | Mapping):
+        raise ValueError(f"Expected 'functions' to be a list or dict, but was {type(functions)}")
+    documented = functions if isinstance(functions, Mapping) else {name: name for name in functions}
+    call = "torch::wrap_pybind_function({})" if with_error_handling else "{}"
+    lines = [
+        f"m.def({_literal(name)}, {call.format(name)}, {_literal(doc)});" for name, doc in documented.items()
+    ]
+    return ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"]
+
+
+def deliver(request: Request, build_directory: StrPath | None, verbose: bool, as_module: bool) -> Any:
+    settings = read_settings()
+    settings = settings._replace(verbose=settings.verbose or verbose)
+    if request.executable:
+        return _place(resolve(request, settings).library.path, build_directory)
+    try:
+        loaded = _loader.load(request, settings)
+    except _errors.LoadError as error:
+        raise LoadError(str(error)) from error.__cause__
+    path = _place(loaded.library.path, build_directory)
+    if not as_module:
+        sys.modules["torch"].ops.loaded_libraries.add(path)
+        return path
+    if loaded.opened.module is None:
+        raise LoadError(
+            f"extension {request.name!r} defines no Python module. Add PYBIND11_MODULE(TORCH_EXTENSION_NAME, m), "
+            "or pass is_python_module=False if it only registers operators."
+        )
+    loaded.opened.module.__name__ = request.name
+    return loaded.opened.module
+
+
+def _place(path: str, build_directory: StrPath | None) -> str:
+    """Puts the file in `build_directory` too, and gives the path that is safe to load again."""
+    if not build_directory:
+        return path
+    import shutil
+
+    target = os.path.join(build_directory, os.path.basename(path))
+    with contextlib.suppress(OSError):
+        if os.path.samefile(path, target):
+            return target
+    partial = f"{target}.{os.urandom(6).hex()}"
+    try:
+        os.makedirs(build_directory, exist_ok=True)
+        # The dynamic linker knows a hard link for the same library. A copy would register everything again.
+        with contextlib.suppress(OSError):
+            os.link(path, partial)
+        linked = os.path.exists(partial)
+        if not linked:
+            shutil.copy(path, partial)
+        os.replace(partial, target)
+    except OSError as error:
+        raise _errors.BuildError(
+            f"cannot write {target} ({error.strerror}). Choose another build_directory."
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+    return target if linked or not path.endswith(".so") else path
+
+
+def _within(directory: str, path: str) -> str:
+    joined = os.path.join(directory, path)
+    return joined if os.path.exists(joined) else path
+
+
+def _literal(text: str) -> str:
+    plain = (
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}" for byte in text.encode()
+    )
+    return f'"{"".join(plain)}"'

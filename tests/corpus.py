@@ -1,0 +1,60 @@
+"""Real packages, fetched from the package index when first needed and kept in `.corpus/`."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+FOLDER = Path(__file__).resolve().parent.parent / ".corpus"
+VERSIONS = {"torchsort": "0.1.10", "torch-scatter": "2.1.2", "deepspeed": "0.20.3", "celerite2": "0.3.3"}
+
+
+def path_without_nvcc():
+    """With nvcc in sight, these packages' setup.py asks for CUDA, which a CPU build of torch lacks."""
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
+    return os.pathsep.join(folder for folder in folders if not os.path.exists(f"{folder}/nvcc"))
+
+
+def pip(*arguments):
+    environment = os.environ | {"PATH": path_without_nvcc(), "FORCE_ONLY_CPU": "1"}
+    for variable in ("CC", "CXX", "OPKILN_CACHE_DIR"):
+        environment.pop(variable, None)
+    done = subprocess.run([sys.executable, "-m", "pip", *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def once(name, make):
+    """`make(folder)` fills a folder that is then kept."""
+    FOLDER.mkdir(exist_ok=True)
+    with open(FOLDER / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (FOLDER / name).exists():
+            with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+                make(Path(scratch)).rename(FOLDER / name)
+    return FOLDER / name
+
+
+def sources(name, copy_to=None):
+    def download(scratch):
+        isolation = [] if name == "celerite2" else ["--no-build-isolation"]
+        pip("download", "--no-deps", "--no-binary", name, *isolation, "-d", scratch, f"{name}=={VERSIONS[name]}")
+        with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+            archive.extractall(scratch / "unpacked", filter="data")
+        return next((scratch / "unpacked").iterdir())
+
+    kept = once(f"{name}-{VERSIONS[name]}", download)
+    return shutil.copytree(kept, copy_to) if copy_to else kept
+
+
+def installed(name, *requirements, options=()):
+    """A folder for PYTHONPATH."""
+
+    def install(scratch):
+        pip("install", "--target", scratch / "site", *options, *requirements)
+        return scratch / "site"
+
+    return once(name, install)
