@@ -23,7 +23,9 @@ def pip(*arguments):
     environment = os.environ | {"PATH": path_without_nvcc(), "FORCE_ONLY_CPU": "1"}
     for variable in ("CC", "CXX", "OPKILN_CACHE_DIR"):
         environment.pop(variable, None)
-    done = subprocess.run([sys.executable, "-m", "pip", *arguments], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "pip", *arguments], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -41,7 +43,16 @@ def once(name, make):
 def sources(name, copy_to=None):
     def download(scratch):
         isolation = [] if name == "celerite2" else ["--no-build-isolation"]
-        pip("download", "--no-deps", "--no-binary", name, *isolation, "-d", scratch, f"{name}=={VERSIONS[name]}")
+        pip(
+            "download",
+            "--no-deps",
+            "--no-binary",
+            name,
+            *isolation,
+            "-d",
+            scratch,
+            f"{name}=={VERSIONS[name]}",
+        )
         with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
             archive.extractall(scratch / "unpacked", filter="data")
         return next((scratch / "unpacked").iterdir())

@@ -122,7 +122,9 @@ class Project:
         )
 
     def start(self, code, prefix=(), **options):
-        return self.spawn([*prefix, sys.executable, "-c", "import opkiln\n" + textwrap.dedent(code)], **options)
+        return self.spawn(
+            [*prefix, sys.executable, "-c", "import opkiln\n" + textwrap.dedent(code)], **options
+        )
 
     def run(self, code, **options):
         """Runs code in a new process, and gives what it printed."""

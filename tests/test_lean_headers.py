@@ -140,7 +140,7 @@ def test_a_typo_costs_one_compile_and_a_left_out_name_gets_the_full_headers_once
 
 @pytest.fixture(scope="module", params=["torch/extension.h", "torch/script.h"])
 def headers(request, tmp_path_factory):
-    """What is left out, even with every header that a name can add."""
+    """What the lean headers leave out when no name calls for more."""
     folder = tmp_path_factory.mktemp("headers")
     torch = find_framework("torch")
     flags = ["g++", *torch.compile_flags(Request("x", "torch", "/"), "c++"), "-x", "c++"]
@@ -149,26 +149,37 @@ def headers(request, tmp_path_factory):
     (folder / "door.h").write_text(f"#include <{request.param}>\n")
 
     def run(*words):
-        return subprocess.run([*flags, *words, "door.h"], cwd=folder, check=True, capture_output=True, text=True).stdout
+        return subprocess.run(
+            [*flags, *words, "door.h"], cwd=folder, check=True, capture_output=True, text=True
+        ).stdout
 
     bare = set(depfile.parse_rule(run(*lean, *stock, "-M"), str(folder)))
     full_text = run(*stock, "-E", "-dD")
     return request.param, survey(full_text, {*bare, "door.h"}), full_text, bare
 
 
-def test_a_macro_that_is_left_out_is_checked_for_or_brings_its_header(headers):
+def test_an_if_on_any_macro_that_is_left_out_would_be_checked(headers):
     _, left_out, _, _ = headers
-    patterns = [pattern for overlay in RECIPE.overlays for pattern in (overlay.unless, *overlay.extras)]
-
-    unnoticed = [
-        macro
-        for macro in left_out.macros
-        if not macro.lstrip("_").startswith(RECIPE.macro_prefixes) and not re.search("|".join(patterns), macro)
-    ]
 
     assert len(left_out.macros) > 10
-    assert unnoticed == []
-    assert [macro for macro in left_out.macros if re.fullmatch(RECIPE.kept_macros, macro)] == []
+    assert [macro for macro in left_out.macros if not re.match(RECIPE.doubtful_macros, macro)] == []
+
+
+def test_a_source_that_tests_a_left_out_macro_takes_the_stock_branch(project):
+    project.write(
+        "branch.cpp",
+        """
+        #include <torch/script.h>
+        #ifndef TC_FORALL_TOKEN_KINDS
+        #warning the lean branch
+        #endif
+        """,
+    )
+    # What is tested is the second try, so it is cut short.
+    project.before_each_compile('case "$*" in *lean/*) ;; *) echo stock; exit 1;; esac')
+
+    with pytest.raises(opkiln.BuildError, match=r"^stock"):
+        project.extension("branch", ["branch.cpp"], framework="torch", cflags=["-O0"]).build()
 
 
 def test_no_standard_header_is_left_out(headers):
@@ -183,7 +194,9 @@ def test_every_pybind11_caster_comes_with_pybind11(headers):
     door, _, full_text, _ = headers
     pieces = re.split(r'(?m)^# \d+ "([^"]*)".*\n', full_text)
     files = zip(pieces[1::2], pieces[2::2], strict=True)
-    with_casters = {name.rpartition("/include/")[2] for name, text in files if re.search(r"struct .*type_caster<", text)}
+    with_casters = {
+        name.rpartition("/include/")[2] for name, text in files if re.search(r"struct .*type_caster<", text)
+    }
 
     expected = {"torch/csrc/utils/pybind.h"} if door == "torch/extension.h" else set()
     assert {name for name in with_casters if not name.startswith("pybind11/")} == expected

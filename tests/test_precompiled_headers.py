@@ -74,7 +74,9 @@ def test_warm_reports_it(project):
     }
 
 
-@pytest.mark.parametrize("flag", ["-O2", "-fvisibility=hidden", "-DNDEBUG", "-fopenmp", "-std=c++23", "-include cmath"])
+@pytest.mark.parametrize(
+    "flag", ["-O2", "-fvisibility=hidden", "-DNDEBUG", "-fopenmp", "-std=c++23", "-include cmath"]
+)
 def test_it_is_not_used_under_flags_that_could_change_it(project, flag):
     project.write("scale.cpp", SCALE.format("7"))
 
@@ -101,7 +103,9 @@ def test_it_is_not_used_where_the_project_shadows_one_of_its_headers(project):
 def test_load_inline_binds_functions_as_torch_does(project):
     import torch
 
-    sources = ['torch::Tensor twice(torch::Tensor x) { TORCH_CHECK_INDEX(x.dim(), "no axis"); return x * 2; }']
+    sources = [
+        'torch::Tensor twice(torch::Tensor x) { TORCH_CHECK_INDEX(x.dim(), "no axis"); return x * 2; }'
+    ]
 
     module = compat.load_inline("inlined", sources, functions={"twice": 'Says "two"\nand \\ é'})
 
@@ -165,7 +169,7 @@ def test_warm_serves_clang_and_a_first_build(project, monkeypatch):
     ("text", "doors", "macros"),
     [
         ("// note\n/* more */\n#include <torch/extension.h>\nint x;", ["torch/extension.h"], set()),
-        ("\ufeff#include <vector>\r\n#include \"torch/torch.h\"\r\n", ["torch/extension.h"], set()),
+        ('\ufeff#include <vector>\r\n#include "torch/torch.h"\r\n', ["torch/extension.h"], set()),
         ("#ifdef P\n#include <Python.h>\n#endif\n#include <torch/script.h>", ["torch/script.h"], set()),
         ('#include "own.h"\n#include <ATen/ATen.h>', ["torch/script.h", "ATen/ATen.h"], {"OWN_H"}),
         ("#ifndef A\n#define B 1\n#endif\n#include <torch/extension.h>", ["torch/extension.h"], {"A", "B"}),

@@ -78,8 +78,8 @@ class Extension:
         """Whether it can be loaded, and from where. Never builds, loads or uses the network."""
         from opkiln._resolve.status import Status, status_of
 
-        loaded = self._handle.loaded
-        return Status(True, (), loaded.library.origin) if loaded else status_of(self._handle.request)
+        handle = self._handle
+        return Status(True, (), handle.origin) if handle.loaded else status_of(handle.request)
 
     def specialize(self, suffix: str, **fields: Any) -> Extension:
         """A sibling named `NAME_suffix`, with no hooks. Mappings are merged, other fields replaced."""

@@ -45,6 +45,7 @@ class Handle:
         self.hooks: dict[Hashable, Hook] = {}
         self.loaded: Loaded | None = None
         """Set only once every hook has finished."""
+        self.origin: str | None = None
         self._load_begun = False
         self._in_hooks = threading.local()
         for hook in hooks:
@@ -70,7 +71,9 @@ class Handle:
         from opkiln._settings import read_settings
 
         self._load_begun = True
-        loaded = _loader.load(self.request, read_settings(), force)
+        loaded, library = _loader.load(self.request, read_settings(), force)
+        if force or loaded is not self.loaded:
+            self.origin = library.origin
         self._run_hooks(loaded)
         return loaded
 

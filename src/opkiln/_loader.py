@@ -54,11 +54,14 @@ class Loaded:
 _by_digest: dict[str, Loaded] = {}
 
 
-def load(request: Request, settings: Settings, force: bool = False) -> Loaded:
+def load(request: Request, settings: Settings, force: bool = False) -> tuple[Loaded, Library]:
+    """The library is the one found now. The process may have loaded an equal one from elsewhere."""
+    resolved = resolve(request, settings, force)
     try:
-        return _open(request, resolve(request, settings, force))
+        return _open(request, resolved), resolved.library
     except FileNotFoundError:  # pruned between lookup and use
-        return _open(request, resolve(request, settings))
+        resolved = resolve(request, settings)
+        return _open(request, resolved), resolved.library
 
 
 class _Setting:

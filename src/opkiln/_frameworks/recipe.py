@@ -24,9 +24,9 @@ class HeaderRecipe(NamedTuple):
     overlays: tuple[Overlay, ...]
     doors: Mapping[str, str]
     """Each umbrella header that is worth precompiling, and the usual header of equal meaning."""
-    macro_prefixes: tuple[str, ...]
-    """An #if on a macro that starts so is checked against the framework's own headers."""
-    kept_macros: str
-    """A pattern for those among them that the lean headers are known to have, so need no check."""
+    namespaces: tuple[str, ...]
+    """Those whose names a source may reach without saying so."""
+    doubtful_macros: str
+    """A pattern for the macros that the lean headers may lack. An #if on one is checked."""
     usual_source: str
     """`opkiln warm` precompiles what this source needs."""

@@ -16,7 +16,7 @@ OTHER_VARIABLES = (
     "CCACHE_CC", "CCACHE_COMPILER", "CCC_OVERRIDE_OPTIONS", "CLANG_NO_DEFAULT_CONFIG", "GCC_EXEC_PREFIX",
     "GNUTARGET", "LDEMULATION", "LD_RUN_PATH", "SOURCE_DATE_EPOCH",
 )  # fmt: skip
-_USUAL = {"c": ("cc", "gcc", "clang"), "c++": ("c++", "g++", "clang++")}
+USUAL = {"c": ("cc", "gcc", "clang"), "c++": ("c++", "g++", "clang++")}
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 
 
@@ -52,7 +52,7 @@ def command_for(language: str) -> Command:
     launcher = []
     while len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS:
         launcher.append(words.pop(0))
-    found = (find_program(name) for name in words[:1] or _USUAL[language])
+    found = (find_program(name) for name in words[:1] or USUAL[language])
     program = next(filter(None, found), None)
     return Command(variable, tuple(launcher), words[0] if words else None, program, tuple(words[1:]))
 

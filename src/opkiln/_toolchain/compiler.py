@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opkiln._errors import BuildError, UnavailableError
 from opkiln._host import cpu, find_program
-from opkiln._toolchain.commands import Command
+from opkiln._toolchain.commands import USUAL, Command
 
 PROBE_SECONDS = 120
 
@@ -111,7 +111,9 @@ def _note_lookup(drivers: dict[str, str], variable: str, real: str, wrapper: str
     """A wrapper may find the real compiler on the PATH, and then find another after the PATH changes."""
     if os.path.samefile(real, wrapper):
         return
-    for name in (os.path.basename(real), os.path.basename(wrapper), "clang++"):
+    for name in dict.fromkeys(
+        (os.path.basename(real), os.path.basename(wrapper), *USUAL["c"], *USUAL["c++"])
+    ):
         found = find_program(name, skip=wrapper)
         if found and os.path.samefile(found, real):
             drivers[f"<{variable}>/{name}"] = found

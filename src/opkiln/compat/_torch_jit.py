@@ -103,10 +103,10 @@ def deliver(request: Request, build_directory: StrPath | None, verbose: bool, as
     if request.executable:
         return _place(resolve(request, settings).library.path, build_directory)
     try:
-        loaded = _loader.load(request, settings)
+        loaded, library = _loader.load(request, settings)
     except _errors.LoadError as error:
         raise LoadError(str(error)) from error.__cause__
-    path = _place(loaded.library.path, build_directory)
+    path = _place((loaded.library if os.path.exists(loaded.library.path) else library).path, build_directory)
     if not as_module:
         sys.modules["torch"].ops.loaded_libraries.add(path)
         return path

@@ -182,14 +182,15 @@ class HeaderChoice:
                 return None
             path = os.path.join(self._shop.root, error.file)
             linecache.checkcache(path)
-            return self._survey().culprits(error.message, linecache.getline(path, error.line))
+            qualified = " ".join(name for name in self._names() if not name.isidentifier())
+            namespaces = {*self._recipe.namespaces, *WORD.findall(qualified)}
+            return self._survey().culprits(error.message, linecache.getline(path, error.line), namespaces)
         undefined = [line for line in outcome.output.splitlines() if _NEVER_DEFINED.search(line)]
         if any(is_within_any(line, self._shop.fixed) for line in undefined):
             return []
         # An #if on a missing macro takes the other branch without a word.
         tested = {name for path in self._files for name in self._shop.scanner.file(path).tested_macros()}
-        tested = {name for name in tested if name.startswith(self._recipe.macro_prefixes)}
-        tested -= {name for name in tested if re.fullmatch(self._recipe.kept_macros, name)}
+        tested = {name for name in tested if re.match(self._recipe.doubtful_macros, name)}
         return sorted(tested.intersection(self._survey().macros)) or None if tested else None
 
     def _survey(self) -> Survey:
@@ -210,7 +211,7 @@ class HeaderChoice:
         lean = _as_system([self._extras_folder, *self._overlay_folders()])
         commands = [[*start, *lean, *end, "-M", "-MF", rule], [*start, *end, "-E", "-dD", "-o", text]]
         if any(outcome.status for outcome in shop.runner.map(shop.run, commands, 2)):
-            return Survey([], [], [])  # the flags break the framework's own headers too
+            return Survey([], {}, {})  # the flags break the framework's own headers too
         with open(text, encoding="utf-8", errors="surrogateescape") as file:
             found = survey(file.read(), set(depfile.read_depfile(rule, shop.root)))
         shop.store.write_note(key, found)

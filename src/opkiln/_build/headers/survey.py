@@ -6,39 +6,42 @@ It takes a preprocessor run, not a compile. That tells a typo from a name that t
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from opkiln._build.scan import WORD
 
 _MARKER = re.compile(r'^# \d+ "((?:\\.|[^"\\])*)".*\n', re.M)
-_TOKEN = re.compile(r"""\"(?:\\.|[^"\\\n])*"|(?<!\w)'(?:\\.|[^'\\\n])*'|[A-Za-z_]\w*|::|[{}();:<]""")
+_TOKEN = re.compile(r""""(?:\\.|[^"\\\n])*"|(?<!\w)'(?:\\.|[^'\\\n])*'|[A-Za-z_]\w*|::|[{}();:<]""")
 _UNDECLARED = re.compile(
     r"""['"]([\w:]+)['"](?: was not declared| has not been declared| is not a member of| does not name a"""
     r"""| in namespace '| is not a (?:namespace|template|type)| is undefined)"""
-    r"""|(?:undeclared identifier|unknown type name|no (?:template|type) named|no (?:struct|class) named) '(\w+)'"""
-    r"""|no member named '(\w+)' in (?:the global )?namespace|namespace "[\w:]+" has no member "(\w+)\""""
+    r"""|(?:undeclared identifier|unknown type name|no (?:template|type|struct|class) named) '(\w+)'"""
+    r"""|no member named '(\w+)' in (?:the global )?namespace|namespace "[\w:]+" has no member "(\w+)["]"""
 )
-_CLASS_LACKS_MEMBER = re.compile(r"has no member|no member named")
-_NEEDS_A_DEFINITION = re.compile(r"incomplete type|undefined template|used but never defined|expected namespace name")
+_SOURCES_OWN_FAULT = re.compile(r"has no member|no member named|No such file|file not found|cannot open source")
+_NEEDS_A_DEFINITION = re.compile(r"incomplete type|undefined template|expected namespace name")
+_NOT_NAMES = ("__attribute__", "decltype", "noexcept", "static_assert", "void", "sizeof", "requires")
 
 
 class Survey(NamedTuple):
     macros: list[str]
-    names: list[str]
-    """Every identifier at namespace scope."""
-    declared: list[str]
+    names: Mapping[str, list[str]]
+    """Every identifier at namespace scope, by its innermost namespace."""
+    declared: Mapping[str, list[str]]
     """Those among them that are the names of functions and classes."""
 
-    def culprits(self, message: str, source_line: str) -> list[str] | None:
+    def culprits(self, message: str, source_line: str, namespaces: Collection[str]) -> list[str] | None:
         """The left-out names that may have caused an error; None if the error is the source's own."""
+        visible = {"", *namespaces, *re.findall(r"(\w+)::", message), *re.findall(r"::(\w+)", message)}
         if match := _UNDECLARED.search(message):
             name = next(filter(None, match.groups())).rpartition("::")[2]
-            return [name] if name in self.names or name in self.macros else None
-        if _CLASS_LACKS_MEMBER.search(message) or re.search("No such file|file not found", message):
+            known = name in self.macros or any(name in self.names.get(space, ()) for space in visible)
+            return [name] if known else None
+        if _SOURCES_OWN_FAULT.search(message):
             return None
-        suspects = set(WORD.findall(f"{message} {source_line}"))
-        found = sorted(suspects.intersection([*self.declared, *self.macros]))
+        left_out = [*self.macros, *(name for space in visible for name in self.declared.get(space, ()))]
+        found = sorted(set(WORD.findall(f"{message} {source_line}")).intersection(left_out))
         return found if found or _NEEDS_A_DEFINITION.search(message) else None
 
 
@@ -48,19 +51,23 @@ def survey(preprocessed: str, lean_files: Collection[str]) -> Survey:
     chunks = [(_unescaped(name), text) for name, text in zip(pieces[1::2], pieces[2::2], strict=True)]
     text = "".join(chunk for name, chunk in chunks if name not in lean_files and name[0] != "<")
     kept = "".join(chunk for name, chunk in chunks if name in lean_files)
-    macros = set(_defined(text)) - set(_defined(kept))
-    names, declared = set(), set()
-    for before, token, after in _at_namespace_scope(re.sub(r"(?m)^#.*", "", text)):
-        names.add(token)
+    names: dict[str, set[str]] = {}
+    declared: dict[str, set[str]] = {}
+    for space, before, token, after in _at_namespace_scope(re.sub(r"(?m)^#.*", "", text)):
+        names.setdefault(space, set()).add(token)
         is_class = before in ("class", "struct") and after != ";"
-        if is_class or (before != "::" and (after == "(" or token == "operator")):
-            declared.add(token)
-    declared -= {"__attribute__", "decltype", "noexcept", "static_assert", "void", "sizeof", "requires"}
-    return Survey(sorted(macros), sorted(names), sorted(declared))
+        is_function = before != "::" and (after == "(" or token == "operator") and token not in _NOT_NAMES
+        if is_class or is_function:
+            declared.setdefault(space, set()).add(token)
+    return Survey(
+        sorted(_defined(text) - _defined(kept)),
+        {space: sorted(found) for space, found in names.items()},
+        {space: sorted(found) for space, found in declared.items()},
+    )
 
 
-def _defined(text: str) -> list[str]:
-    return re.findall(r"(?m)^#define (\w+)", text)
+def _defined(text: str) -> set[str]:
+    return set(re.findall(r"(?m)^#define (\w+)", text))
 
 
 def _unescaped(name: str) -> str:
@@ -69,17 +76,26 @@ def _unescaped(name: str) -> str:
     return plain.decode(errors="surrogateescape")
 
 
-def _at_namespace_scope(text: str) -> Iterator[tuple[str, str, str]]:
+def _at_namespace_scope(text: str) -> Iterator[tuple[str, str, str, str]]:
+    """Each identifier outside classes, bodies and parameter lists, with its namespace and neighbours."""
     tokens = ["", *_TOKEN.findall(text), ""]
-    depth, opens_scope = 0, False
+    spaces, depth = [""], 0
+    opening: str | None = None  # the namespace that the next brace will be in
+    naming = False
     for index, token in enumerate(tokens):
-        if token == "(" or (token == "{" and not opens_scope):
-            depth += 1
-        elif token in (")", "}"):
-            depth = max(0, depth - 1)
-        elif depth == 0 and token.isidentifier():
-            yield tokens[index - 1], token, tokens[index + 1]
-        if token in ("{", ";", "("):
-            opens_scope = False
-        elif depth == 0 and token in ("namespace", "enum", '"C"', '"C++"'):
-            opens_scope = True
+        if depth:
+            depth += (token in ("(", "{")) - (token in (")", "}"))
+        elif token == "{" and opening is not None:
+            spaces.append(opening)
+        elif token in ("(", "{"):
+            depth = 1
+        elif token == "}":
+            spaces = spaces[:-1] or [""]
+        elif token in ("namespace", "enum", '"C"', '"C++"'):
+            opening, naming = spaces[-1], token == "namespace" and tokens[index - 1] != "inline"
+        elif token.isidentifier():
+            yield opening if naming and opening else spaces[-1], tokens[index - 1], token, tokens[index + 1]
+            if naming and token != "__attribute__":
+                opening = token
+        if token in ("{", ";") or (token == "(" and not naming):
+            opening, naming = None, False

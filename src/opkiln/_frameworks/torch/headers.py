@@ -21,7 +21,7 @@ _FRONTEND = (
     r"|^data::|^TORCH_(ARG|MODULE|ENUM|OPTIONS)|ExpandingArray"
 )
 _AUTOGRAD = r"\bautograd\b|AutogradContext|ThreadLocalState"
-_PYBIND = r"^py\b|pybind|PYBIND|^THP|TH_ERRORS|python_error"
+_PYBIND = r"^py\b|pybind|PYBIND|^THP|^_?Py[A-Z_]|TH_ERRORS|python_error"
 _EXCEPTIONS = r"wrap_pybind_function|TH_ERRORS|^CATCH_\w+_ERRORS|python_error|^THP|torch::\w+Error$|PyWarning"
 _UTILS = (
     r"NoGradGuard|AutoGradMode|manual_seed|equal_if_defined|torch::\w*(Callback|RecordFunction)"
@@ -76,7 +76,12 @@ RECIPE = HeaderRecipe(
             for door in ("torch/extension.h", "torch/all.h", "torch/script.h", "torch/types.h", "ATen/ATen.h")
         },
     },
-    macro_prefixes=("TORCH_", "C10_", "AT_", "ATEN_", "CAFFE2_", "PYBIND11_", "FMT_"),
-    kept_macros=r"TORCH_(VERSION.*|CHECK|EXTENSION_NAME)|AT_PARALLEL_\w+",
+    namespaces=("torch", "at", "c10", "std"),
+    doubtful_macros=(
+        r"(?!TORCH_(VERSION|CHECK$|EXTENSION_NAME)|AT_PARALLEL_|PY_(M\w+_)?VERSION|Py_(LIMITED|GIL|DEBUG))"
+        r"_?(TORCH_|C10_|AT_|ATEN_|CAFFE2_|FMT_|Py|PY|THP|IS_PYBIND|(TC_)?FORALL_|CATCH_|(END_)?HANDLE_TH"
+        r"|STRONG_|ROLLBEAR_|FORWARD_HAS_|DEFINE_(KEY|SYMBOL|TOKEN|UNCASTABLE)$|(ADD|\w*CAST\w*)_CASE$"
+        r"|(SOFT_ASSERT|COLLECT_AS_BYTES|CREATE_ACCESSOR|ERROR_UNSUPPORTED_CAST|NO_OP_VISIT|ON_FETCH_FN)$)"
+    ),
     usual_source="#include <torch/extension.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}\n",
 )

@@ -4,3 +4,5 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/QScheme.h>
 #include <c10/util/Deprecated.h>
+
+#include <bitset>

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint corpus bench
+
+demo: $(VENV)/.demo
+	@cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+	for run in cold warm; do echo "$$run:" && OPKILN_CACHE_DIR=$$cache $(BIN)/python examples/quickstart/main.py || exit; done
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+corpus: $(VENV)/.dev
+	$(BIN)/pytest -m corpus
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.torch_load
+	$(BIN)/python -m benchmarks.cache_scale
+
+$(VENV)/.demo: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 numpy --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.demo
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,49 @@
+"""Each figure comes from a new process, beside its peer's from the same run."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+_NOT_INHERITED = ("OPKILN_", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "TORCH_EXTENSIONS_DIR")
+
+
+def environment(scratch, **extra):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    return kept | {
+        "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}",
+        "OPKILN_CACHE_DIR": f"{scratch}/opkiln",
+        "TORCH_EXTENSIONS_DIR": f"{scratch}/torch",
+        "PADDLE_EXTENSION_DIR": f"{scratch}/paddle",
+        "TORCH_NO_COMPILER_WRAPPER": "1",
+        **extra,
+    }
+
+
+def measure(code, scratch, cwd=None, **extra):
+    """Runs `code`, whose last line of output is JSON."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=environment(scratch, **extra),
+        cwd=cwd or scratch,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def show(case, unit, peer, ours, target):
+    """`peer / ours` should reach `target`."""
+    ratio = peer / ours
+    verdict = "" if ratio >= target else "  missed"
+    print(
+        f"  {case:<44}{peer:>10.3g}{ours:>10.3g} {unit:<4}{ratio:>7.2f}x  target {target:g}x{verdict}",
+        flush=True,
+    )
+
+
+def heading(title, peer):
+    print(f"{title:<46}{peer:>10}{'opkiln':>10}", flush=True)

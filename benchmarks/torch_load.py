@@ -1,0 +1,121 @@
+"""opkiln beside torch.utils.cpp_extension.load, with the same compiler ($CXX) and flags.
+
+python -m benchmarks.torch_load [CASE...]
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.common import environment, heading, measure, show
+from tests import corpus
+
+TEN_LINES = """
+#include <torch/extension.h>
+
+torch::Tensor shifted(torch::Tensor x, double by) {
+  auto y = torch::empty_like(x);
+  const float *in = x.data_ptr<float>();
+  float *out = y.data_ptr<float>();
+  for (int64_t i = 0, n = x.numel(); i < n; ++i) out[i] = in[i] * in[i] + by;
+  return y;
+}
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("shifted", &shifted); }
+"""
+WARM_RUNS = 9
+CALL_RUNS = 3
+
+
+class Case(NamedTuple):
+    package: str | None
+    sources: list[str]
+    flags: list[str]
+    function: str
+    arguments: str
+    """In terms of `n`, the size."""
+    is_module: bool = True
+
+
+CASES = {
+    "ten-lines": Case(None, ["ten.cpp"], ["-O3"], "ops.shifted", "torch.rand(n), 1.0"),
+    "torchsort": Case(
+        "torchsort",
+        ["torchsort/isotonic_cpu.cpp"],
+        ["-O3", "-fopenmp", "-ffast-math"],
+        "ops.isotonic_l2",
+        "torch.rand(1, n),",
+    ),
+    "torch-scatter": Case(
+        "torch-scatter",
+        ["csrc/scatter.cpp", "csrc/cpu/scatter_cpu.cpp"],
+        ["-O3", "-fopenmp", "-DWITH_PYTHON", "-Wno-sign-compare"],
+        "torch.ops.torch_scatter.scatter_max",
+        "torch.rand(n), torch.arange(n) % 7, 0, None, 7",
+        is_module=False,
+    ),
+}
+
+
+def program(case, loader, calls):
+    load = {
+        "torch": "from torch.utils.cpp_extension import load; "
+        f"ops = load('bench', {case.sources}, extra_cflags={case.flags}, is_python_module={case.is_module})",
+        "opkiln": f"import opkiln; ops = opkiln.load('bench', {case.sources}, framework='torch', cflags={case.flags})",
+    }[loader]
+    return f"""
+        import json, resource, time, timeit, torch
+        start = time.perf_counter()
+        {load}
+        figures = {{"seconds": time.perf_counter() - start}}
+        figures["memory"] = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        for name, n, number in (("call", 2, 2000), ("kernel", 100_000, 10)) if {calls} else ():
+            function, arguments = {case.function}, ({case.arguments})
+            figures[name] = min(timeit.repeat(lambda: function(*arguments), number=number, repeat=30)) / number
+        print(json.dumps(figures))
+    """
+
+
+def compare(name, case, scratch):
+    root = scratch / "project"
+    if case.package:
+        corpus.sources(case.package, copy_to=root)
+    else:
+        root.mkdir()
+        (root / "ten.cpp").write_text(TEN_LINES)
+
+    def both(runs=1, calls=False):
+        """The two loaders take turns, so that they share whatever else the machine is doing."""
+        rounds = [
+            [measure(program(case, who, calls), scratch, root) for who in ("torch", "opkiln")]
+            for _ in range(runs)
+        ]
+        return list(zip(*rounds, strict=True))
+
+    def pick(figures, key, summary=statistics.median, scale=1):
+        return [summary([run[key] for run in runs]) * scale for runs in figures]
+
+    heading(name, "torch")
+    first = both()
+    show("first build, every cache empty", "s", *pick(first, "seconds"), 1.7)
+    show("peak memory of a compile", "GiB", *pick(first, "memory"), 1)
+    warm = [sys.executable, "-m", "opkiln", "warm", "--recent"]
+    subprocess.run(warm, env=environment(scratch), check=True, capture_output=True)
+    with open(root / case.sources[-1], "a") as source:
+        source.write("\nint edited() { return 1; }\n")
+    show("rebuild after an edit, headers precompiled", "s", *pick(both(), "seconds"), 3)
+    show("new process: import the loader and load", "ms", *pick(both(WARM_RUNS), "seconds", scale=1e3), 10)
+    timed = both(CALL_RUNS, calls=True)
+    # Equal code differs by a few percent from run to run.
+    show("a call on two elements", "us", *pick(timed, "call", min, 1e6), 0.97)
+    show("the kernel on 100,000 elements", "us", *pick(timed, "kernel", min, 1e6), 0.97)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(name, CASES[name], Path(scratch))

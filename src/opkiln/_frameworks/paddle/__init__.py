@@ -1,0 +1,143 @@
+"""PaddlePaddle: custom operators made with PD_BUILD_OP."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opkiln._errors import LoadError
+from opkiln._frameworks import modules
+from opkiln._frameworks.base import Framework, Opened, Setting, assignments_in, package_folder
+from opkiln._host import linker
+from opkiln._spec.request import Request
+from opkiln._variants import Library
+
+if TYPE_CHECKING:
+    from opkiln._frameworks.recipe import HeaderRecipe
+    from opkiln._host.elf import Symbol
+
+
+class Adapter(Framework):
+    name = "paddle"
+    folder: str
+    uses_python = True
+    compile_memory = 2**30
+
+    def __init__(self) -> None:
+        self.folder = package_folder("paddle", "paddlepaddle")
+        build = assignments_in(f"{self.folder}/version/__init__.py")
+        self.facts = {"paddle": build["full_version"]}
+        self.identity = (build["full_version"], build.get("commit"), build.get("cuda_version"))
+
+    def include_dirs(self) -> list[str]:
+        return [f"{self.folder}/include", f"{self.folder}/include/third_party"]
+
+    def compile_flags(self, request: Request, language: str) -> list[str]:
+        flags = ["-DPADDLE_WITH_CUSTOM_KERNEL", f"-DPADDLE_EXTENSION_NAME={request.name}"]
+        return flags if language == "c" else [*flags, "-D_GLIBCXX_USE_CXX11_ABI=1", "-std=c++17"]
+
+    def link_flags(self, request: Request) -> list[str]:
+        return [
+            f"-L{self.folder}/base",
+            "-Wl,--push-state,--no-as-needed",
+            "-l:libpaddle.so",
+            "-Wl,--pop-state",
+        ]
+
+    def cmake_variables(self) -> dict[str, str]:
+        return {
+            "PADDLE_INCLUDE_DIRS": ";".join(self.include_dirs()),
+            "PADDLE_LIBRARY": f"{self.folder}/base/libpaddle.so",
+        }
+
+    def header_recipe(self) -> HeaderRecipe:
+        from opkiln._frameworks.recipe import HeaderRecipe, Overlay
+
+        needs_more = (
+            r"\b(pir|drr|py)\b|pybind|PYBIND|^_?Py[A-Z_]|^REGISTER_IR|^V?LOG$|^D?CHECK(_[A-Z]{2})?$|^FLAGS_"
+        )
+        return HeaderRecipe(
+            overlays=(Overlay(os.path.join(os.path.dirname(__file__), "lean"), unless=needs_more),),
+            doors={"paddle/extension.h": "paddle/extension.h"},
+            namespaces=("paddle", "phi", "common", "std"),
+            doubtful_macros=r"(?!PADDLE_(WITH|ON|NO|EXTENSION)_)(PADDLE_|PD_|PIR_|IR_|GLOG_|GOOGLE_|PY)",
+            usual_source='#include "paddle/extension.h"\n',
+        )
+
+    def inspect(self, name: str, dynamic: Sequence[Symbol], static: Sequence[Symbol]) -> dict[str, Any]:
+        found = (re.fullmatch(r"_ZL\d+__op_meta_info_(\w+)__", symbol.name) for symbol in static)
+        operators = sorted({match[1] for match in found if match})
+        registers = any(
+            not s.defined and s.name.startswith("_ZN6paddle17OpMetaInfoBuilderC") for s in dynamic
+        )
+        # None: it has some, but was stripped of their names.
+        return {
+            "module": modules.module_name(name, dynamic),
+            "operators": operators or (None if registers else []),
+        }
+
+    def prepare(self) -> None:
+        import paddle  # noqa: F401
+
+    def claims(self, library: Library) -> Collection[str]:
+        return [_claim(name) for name in library.record["contents"]["operators"] or ()]
+
+    def open(self, library: Library, setting: Setting) -> Opened:
+        from paddle.base import core
+        from paddle.base.framework import OpProtoHolder
+
+        from opkiln._frameworks.paddle.wrapper import wrap
+
+        contents = library.record["contents"]
+        known = OpProtoHolder.instance().op_proto_map
+        adopted = linker.is_loaded(library.path)
+        if not adopted:
+            _require_free(library, setting, known)
+        # Paddle's own dlopen binds lazily, so a missing symbol would kill the process at the first call.
+        linker.open_library(library.path)
+        added = core.load_op_meta_info_and_register_op(library.path) if contents["operators"] != [] else []
+        OpProtoHolder.instance().update_op_proto(added)
+        operators = contents["operators"] or added or (_named_in(library, known) if adopted else [])
+        module = modules.import_module(library) if contents["module"] else None
+
+        def find(name: str) -> Any:
+            return wrap(name) if name in operators else getattr(module, name)
+
+        names = [*operators, *(modules.public_names(module) if module else ())]
+        return Opened(names, find, "Define it with PD_BUILD_OP.", module, list(map(_claim, operators)))
+
+
+def _require_free(library: Library, setting: Setting, known: Collection[str]) -> None:
+    operators = library.record["contents"]["operators"]
+    if operators is None and linker.fatal_output(library.path) is not None:
+        operators = _named_in(library, known) or ["(its name was stripped)"]
+    for name in operators or ():
+        if name in known or library.record["contents"]["operators"] is None:
+            raise LoadError(
+                f"it registers {_claim(name)}, which {setting.owner_of(_claim(name)) or 'Paddle or other code'} "
+                "has registered in this process, and Paddle would abort. "
+                "Load only one of the two, or rename the operator. After an edit, restart the process."
+            )
+
+
+def _named_in(library: Library, known: Collection[str]) -> list[str]:
+    """The registered custom operators whose names are in a stripped library."""
+    from paddle.base import core
+
+    def is_custom(name: str) -> bool:
+        try:
+            core.eager._get_custom_operator_inplace_map(name)
+        except (ValueError, RuntimeError):
+            return False
+        return True
+
+    with open(library.path, "rb") as file:
+        data = file.read()
+    # The compiler stores a short string in pieces of eight bytes.
+    return [name for name in known if name.encode()[:8] in data and is_custom(name)]
+
+
+def _claim(name: str) -> str:
+    return f"the operator {name!r}"

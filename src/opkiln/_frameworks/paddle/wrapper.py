@@ -1,0 +1,62 @@
+"""A Python function for a custom operator, with the arguments and results of Paddle's own."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+from collections.abc import Callable
+from typing import Any
+
+# Paddle adds these to every operator.
+_BUILT_IN_ATTRIBUTES = (
+    "op_role",
+    "op_role_var",
+    "op_namescope",
+    "op_callstack",
+    "op_device",
+    "with_quant_attr",
+)
+
+
+def wrap(name: str) -> Callable[..., Any]:
+    from paddle import _C_ops
+    from paddle.base import core
+    from paddle.base.framework import OpProtoHolder
+    from paddle.jit.marker import unified
+
+    proto = OpProtoHolder.instance().get_op_proto(name)
+    inputs = [item.name for item in proto.inputs]
+    attributes = [item.name for item in proto.attrs if item.name not in _BUILT_IN_ATTRIBUTES]
+    output_count = len(proto.outputs)
+    input_of_output = core.eager._get_custom_operator_inplace_map(name)
+    signature = inspect.Signature([_parameter(declared) for declared in (*inputs, *attributes)])
+    arity = len(signature.parameters)
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        if named or len(arguments) != arity:
+            arguments = signature.bind(*arguments, **named).args
+        flat = _C_ops._run_custom_op(name, *arguments)
+        results, position = [], 0
+        for output in range(output_count):
+            source = input_of_output.get(output)
+            if source is not None and arguments[source] is None:
+                result, width = None, 1
+            elif source is not None and "@VECTOR" in inputs[source]:
+                width = len(arguments[source])
+                result = flat[position : position + width]
+            else:
+                result, width = flat[position], 1
+            results.append(result)
+            position += width
+        return results[0] if output_count == 1 else results
+
+    call.__name__ = call.__qualname__ = name
+    vars(call)["__signature__"] = signature
+    # Marks it as working on static graphs as it is, so that to_static does not rewrite it.
+    marked: Callable[..., Any] = unified(call)
+    return marked
+
+
+def _parameter(declared: str) -> inspect.Parameter:
+    name = declared.partition("@")[0].lower()
+    return inspect.Parameter(name + "_" * keyword.iskeyword(name), inspect.Parameter.POSITIONAL_OR_KEYWORD)

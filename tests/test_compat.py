@@ -1,0 +1,117 @@
+"""`opkiln.compat.torch` and `opkiln run`."""
+
+import inspect
+import os
+import subprocess
+
+import pytest
+
+import opkiln
+from opkiln.compat import torch as compat
+from tests.support import python_module, write
+
+C_AS_CXX = python_module("plain", "VALUE + OTHER + sizeof('a') + sizeof(TEXT)").replace(
+    "#include", '#include "v.h"\n#include'
+)
+
+
+@pytest.mark.parametrize("name", ["load", "load_inline"])
+def test_signatures_are_torchs(name):
+    from torch.utils import cpp_extension
+
+    def shape(function):
+        return [(p.name, p.default, p.kind) for p in inspect.signature(function).parameters.values()]
+
+    assert shape(getattr(compat, name)) == shape(getattr(cpp_extension, name))
+    assert compat.include_paths is cpp_extension.include_paths
+
+
+def test_paths_flags_and_the_build_directory_are_read_as_torch_reads_them(project, monkeypatch, capsys):
+    monkeypatch.chdir(project.root)
+    project.write("src/a.c", C_AS_CXX + "#ifdef __OPTIMIZE__\n#error torch sets no level\n#endif\n")
+    project.write("include/v.h", "#define VALUE 100")
+
+    module = compat.load(
+        "plain",
+        "src/a.c",
+        extra_cflags=["-DOTHER=20 -Wall", "", """-DTEXT='"a b"'"""],
+        extra_include_paths=["include"],
+        build_directory="out",
+        verbose=True,
+    )
+
+    assert module.answer() == 125
+    assert module.__name__ == "plain"
+    assert os.listdir("out") == ["plain.so"]
+    printed = capsys.readouterr()
+    assert printed.out == "" and " -c " in printed.err
+
+
+def test_a_library_gives_its_path_and_a_program_runs(project):
+    import torch
+
+    library = project.write("a.cpp", 'extern "C" int f() { return 1; }')
+    main = project.write(
+        "main.cpp", '#include <c10/util/thread_name.h>\nint main() { c10::setThreadName("x"); return 3; }'
+    )
+
+    path = compat.load("library", [library], is_python_module=False)
+    program = compat.load("program", [main], is_python_module=False, is_standalone=True)
+
+    assert isinstance(path, str) and path.endswith("/library.so") and path in torch.ops.loaded_libraries
+    assert subprocess.run([program]).returncode == 3
+    with pytest.raises(ValueError, match="mutually exclusive"):
+        compat.load("program", [main], is_standalone=True)
+
+
+def test_a_failed_load_is_also_an_import_error(project):
+    for code, message in (("int f();\nint g() { return f(); }", "f"), ("", "is_python_module=False")):
+        with pytest.raises(ImportError, match=message) as caught:
+            compat.load_inline("broken", code, no_implicit_headers=True)
+        assert isinstance(caught.value, opkiln.LoadError)
+
+
+def test_sycl_is_refused_by_name():
+    with pytest.raises(opkiln.UnavailableError, match="SYCL"):
+        compat.load("op", ["a.sycl"])
+
+
+def test_run_patches_a_program_and_its_children_and_a_warm_load_stays_light(project):
+    project.write("a.cpp", python_module("child", 6))
+    project.write(
+        "child.py",
+        """
+        from torch.utils.cpp_extension import is_ninja_available, load, verify_ninja_availability
+        verify_ninja_availability()
+        print(load("child", ["a.cpp"]).answer(), load.__module__, is_ninja_available())
+        """,
+    )
+    project.write(
+        "main.py",
+        """
+        import subprocess, sys
+        print(sys.argv[1:], __name__, "torch" in sys.modules, sys.modules["sitecustomize"].MINE, flush=True)
+        subprocess.run([sys.executable, "child.py"], check=True)
+        sys.exit(7)
+        """,
+    )
+    site = write(project.folder / "site/sitecustomize.py", "MINE = 'kept'").parent
+
+    done = project.command("run", "main.py", "--help", "-m", PYTHONPATH=site)
+
+    assert done.returncode == 7, done.stderr
+    assert done.stdout.splitlines() == ["['--help', '-m'] __main__ False kept", "6 opkiln.compat.torch True"]
+    warm = """
+        import sys, opkiln.compat.torch
+        print(opkiln.compat.torch.load("child", ["a.cpp"]).answer(), {"setuptools", "torch.utils.cpp_extension"} & set(sys.modules))
+    """
+    assert project.run(warm) == "6 set()"
+    assert project.compiled() == ["a.cpp"]
+
+
+def test_run_takes_a_module_and_names_a_missing_script(project):
+    assert project.command("run", "-m", "calendar", "2026", "12").stdout.split()[:2] == ["December", "2026"]
+
+    done = project.command("run", "absent.py")
+    assert done.returncode == 1 and "absent.py is neither a file nor a command" in done.stderr
+    assert project.command("run").returncode == 2
