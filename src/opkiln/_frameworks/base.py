@@ -59,6 +59,10 @@ class Framework:
     def include_dirs(self) -> list[str]:
         return []
 
+    def library_dirs(self) -> list[str]:
+        """Where the libraries are that importing the framework loads."""
+        return []
+
     def compile_flags(self, request: Request, language: str) -> list[str]:
         return []
 

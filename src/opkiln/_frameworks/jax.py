@@ -50,6 +50,9 @@ class Adapter(Framework):
     def include_dirs(self) -> list[str]:
         return [f"{self.folder}/include"]
 
+    def library_dirs(self) -> list[str]:
+        return [self.folder]
+
     def compile_flags(self, request: Request, language: str) -> list[str]:
         return [] if language == "c" else ["-std=c++17"]
 

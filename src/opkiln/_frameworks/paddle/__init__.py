@@ -34,6 +34,9 @@ class Adapter(Framework):
     def include_dirs(self) -> list[str]:
         return [f"{self.folder}/include", f"{self.folder}/include/third_party"]
 
+    def library_dirs(self) -> list[str]:
+        return [f"{self.folder}/base", f"{self.folder}/libs"]
+
     def compile_flags(self, request: Request, language: str) -> list[str]:
         flags = ["-DPADDLE_WITH_CUSTOM_KERNEL", f"-DPADDLE_EXTENSION_NAME={request.name}"]
         return flags if language == "c" else [*flags, "-D_GLIBCXX_USE_CXX11_ABI=1", "-std=c++17"]

@@ -48,6 +48,9 @@ class Adapter(Framework):
     def include_dirs(self) -> list[str]:
         return [f"{self.folder}/include", f"{self.folder}/include/torch/csrc/api/include"]
 
+    def library_dirs(self) -> list[str]:
+        return [f"{self.folder}/lib"]
+
     def compile_flags(self, request: Request, language: str) -> list[str]:
         flags = [f"-DTORCH_EXTENSION_NAME={request.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
         if language != "c":
