@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint corpus bench
 
@@ -23,6 +24,7 @@ corpus: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.torch_load
+	$(BIN)/python -m benchmarks.paddle_load
 	$(BIN)/python -m benchmarks.cache_scale
 
 $(VENV)/.demo: pyproject.toml

@@ -1,10 +1,16 @@
 """Each figure comes from a new process, beside its peer's from the same run."""
 
+import compileall
 import json
 import os
 import subprocess
 import sys
 import textwrap
+
+import opkiln
+
+# An editable install has no bytecode, while the peers' was written when pip installed them.
+compileall.compile_dir(os.path.dirname(opkiln.__file__), quiet=1)
 
 _NOT_INHERITED = ("OPKILN_", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "TORCH_EXTENSIONS_DIR")
 

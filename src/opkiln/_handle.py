@@ -24,14 +24,16 @@ class Operators:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name.endswith("__"):
             raise AttributeError(name)
-        return self.__handle.operator(name)
+        # Two steps, since a tracing compiler runs the first and follows the second.
+        self.__handle.prepare(name)
+        return self.__handle.prepared(name)
 
     def __dir__(self) -> list[str]:
-        loaded = self.__handle.loaded
+        loaded = self.__handle.visible()
         return sorted(loaded.opened.names) if loaded else []
 
     def __repr__(self) -> str:
-        state = ", ".join(dir(self)) if self.__handle.loaded else "not loaded yet"
+        state = ", ".join(dir(self)) if self.__handle.visible() else "not loaded yet"
         return f"<operators of {self.__handle.request.name!r}: {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,6 +48,7 @@ class Handle:
         self.loaded: Loaded | None = None
         """Set only once every hook has finished."""
         self.origin: str | None = None
+        self._prepared: dict[str, Any] = {}
         self._load_begun = False
         self._in_hooks = threading.local()
         for hook in hooks:
@@ -54,17 +57,26 @@ class Handle:
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle, (self.request, list(self.hooks.values()))
 
-    def operator(self, name: str) -> Any:
+    def visible(self) -> Loaded | None:
+        """A hook's own thread sees the library before the others do."""
+        return getattr(self._in_hooks, "loaded", None) or self.loaded
+
+    def prepare(self, name: str) -> None:
         from opkiln import _loader
 
-        loaded = getattr(self._in_hooks, "loaded", None) or self.loaded or self.load(force=False)
+        loaded = self.visible() or self.load(force=False)
         if name not in loaded.opened.names:
             raise AttributeError(_unknown_operator(self.request, name, loaded))
         with _loader.lock:
-            operator = loaded.operator(name)
+            self._prepared[name] = loaded.operator(name)
             if loaded is self.loaded:
-                vars(self.ops)[name] = operator  # later reads never come here
-            return operator
+                vars(self.ops)[name] = self._prepared[name]  # later reads never come here
+
+    # What torch.compiler.assume_constant_result sets, without the seconds that importing it takes.
+    vars(prepare)["_dynamo_marked_constant"] = True
+
+    def prepared(self, name: str) -> Any:
+        return self._prepared[name]
 
     def load(self, force: bool) -> Loaded:
         from opkiln import _loader

@@ -143,6 +143,8 @@ class Job:
             description["cmake"] = request.cmake._replace(
                 source_dir=abstract(request.path(request.cmake.source_dir))
             )
+            steering = (name for name in os.environ if name.startswith(("CMAKE_", "PKG_CONFIG_")))
+            description |= {name: abstract(os.environ[name]) for name in steering if "PARALLEL" not in name}
         if request.executable:
             description["run path"] = self.framework.folder
         return description

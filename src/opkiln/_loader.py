@@ -91,6 +91,10 @@ def _open(request: Request, resolved: Resolved) -> Loaded:
         with lock:
             if library.digest not in _by_digest:
                 _check(request, resolved)
+                if library.record["companions"]:
+                    from opkiln._resolve.companions import with_free_names
+
+                    library = with_free_names(library, resolved.store)
                 _by_digest[library.digest] = Loaded(
                     request, library, framework.open(library, _Setting(resolved))
                 )
@@ -126,10 +130,11 @@ def _check(request: Request, resolved: Resolved) -> None:
 def _explain(error: Exception, library: Library) -> str:
     if isinstance(error, LoadError):
         return str(error)
-    return (
-        f"{str(error).removeprefix(library.path + ': ')}\n"
-        f"Check that every source and library that it needs is declared.\n  library: {library.path}"
-    )
+    from opkiln._audit import explain_load
+
+    verdicts = explain_load(library.path, str(error))
+    advice = verdicts or "\nCheck that every source and library that it needs is declared."
+    return f"{str(error).removeprefix(library.path + ': ')}{advice}\n  library: {library.path}"
 
 
 def _renew_lock() -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any
 
 from opkiln import _host
+from opkiln._records import NamedTuple, TypedDict
 
 RECORD_FORMAT = 1
 
@@ -16,7 +17,7 @@ class Record(TypedDict):
     file: str
     framework: str
     facts: dict[str, str]
-    """What the framework's adapter needs to be equal, such as its version."""
+    """What the framework's adapter needs to be equal, such as its version. ">=1.2" admits later ones."""
     machine: str
     python: str | None
     """None if the library calls nothing in Python."""
@@ -24,6 +25,8 @@ class Record(TypedDict):
     libstdcxx: list[str] | None
     """The newest symbol version that it needs, and a symbol of that version."""
     cpu: list[str]
+    companions: list[str]
+    """Libraries that it needs, which lie beside it."""
     contents: dict[str, Any]
     """What the adapter found in the library before it was stripped."""
 
@@ -58,9 +61,9 @@ def objections(record: Record, host: Host) -> list[str]:
     if record["machine"] != host.machine:
         return [f"built for {record['machine']}, but this machine is {host.machine}"]
     reasons = [
-        f"built for {name} {built}, but {host.facts.get(name, 'none')} is installed"
+        f"built for {name} {built.lstrip('>=')}, but {host.facts.get(name, 'none').lstrip('>=')} is installed"
         for name, built in record["facts"].items()
-        if built != host.facts.get(name)
+        if not _admits(built, host.facts.get(name, ""))
     ]
     if record["python"] not in (None, host.python):
         reasons.append(f"built for {record['python']}, but this Python is {host.python}")
@@ -69,6 +72,12 @@ def objections(record: Record, host: Host) -> list[str]:
     if missing := [feature for feature in record["cpu"] if feature not in host.cpu]:
         reasons.append(f"uses {', '.join(missing)}, which this CPU lacks")
     return reasons
+
+
+def _admits(built: str, installed: str) -> bool:
+    if built.startswith(">="):
+        return version_numbers(built[2:]) <= version_numbers(installed.lstrip(">="))
+    return built == installed
 
 
 def version_numbers(version: str) -> tuple[int, ...]:

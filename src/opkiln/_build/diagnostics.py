@@ -76,6 +76,8 @@ def build_error(
         lead = f"the compiler was stopped by signal {-outcome.status} ({signal.strsignal(-outcome.status)})."
     elif error := first_error(outcome.output, is_own):
         lead, repeatable = error.text + _remedy(error.message), True
+    elif block := re.search(r"^CMake Error.*\n(?:(?: .*)?\n){0,8}", outcome.output, re.M):
+        lead = block[0].strip()
     else:
         lines = outcome.output.strip().splitlines()
         telling = [line for line in lines if _OTHER_ERROR.search(line) and "exit" not in line]
@@ -109,7 +111,10 @@ def _disk_full_error(name: str, store: Store) -> BuildError:
 
 
 def _remedy(message: str) -> str:
-    if re.search(r"No such file or directory|file not found|cannot open source", message) and "-l" not in message:
+    if (
+        re.search(r"No such file or directory|file not found|cannot open source", message)
+        and "-l" not in message
+    ):
         return "\nInstall the package that has this file, or add its folder to 'include_dirs'."
     if re.search(r"cannot find -l|unable to find library", message):
         return "\nInstall that library's development package, or add its folder to 'library_dirs'."

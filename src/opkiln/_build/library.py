@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opkiln._build import record
@@ -21,6 +21,7 @@ from opkiln._cache.observe import merge
 from opkiln._cache.publish import add_artifact, publish, work_folder
 from opkiln._cache.store import Store
 from opkiln._job import Job
+from opkiln._toolchain import flags
 from opkiln._variants import Library, Record
 
 RECORD_FILE = "record.json"
@@ -41,7 +42,12 @@ def build_library(job: Job, store: Store, force: bool) -> Built:
         work_folder(store) as work,
     ):
         shop = Workshop(job, store, work, force)
-        built = _from_sources(shop, progress)
+        if job.request.cmake:
+            from opkiln._build.cmake import build_target
+
+            built = _finish(shop, *build_target(shop, job.request.cmake, progress))
+        else:
+            built = _from_sources(shop, progress)
     upkeep.keep_within(store, job.settings.cache_size, started)
     orders.start_in_background(store, shop.due_orders)
     return built
@@ -49,6 +55,8 @@ def build_library(job: Job, store: Store, force: bool) -> Built:
 
 def state_of_sources(job: Job) -> str:
     """Equal for two processes if a compile error in one would be the other's too."""
+    if job.request.cmake:  # its sources are not known beforehand
+        return os.urandom(8).hex()
     files = scanner_for(job).closure(job.sources)
     try:
         contents = [[path, digest.of_file(path)[0]] for path in files]
@@ -57,19 +65,24 @@ def state_of_sources(job: Job) -> str:
     return digest.of_value([job.request.root, contents, list(job.commands.values())])
 
 
-def finish(shop: Workshop, files: Sequence[str], described: Record, parts: Sequence[Inputs | None]) -> Built:
+def _finish(shop: Workshop, files: Sequence[str], described: Record, parts: Sequence[Inputs | None]) -> Built:
     """Publishes `files`, the library first."""
     job, store = shop.job, shop.store
     record_path = os.path.join(shop.folder(), RECORD_FILE)
     with open(record_path, "w", encoding="utf-8") as file:
         json.dump(described, file, indent=1)
     known = [part for part in parts if part]
-    known += [shop.programs_as_inputs(compiler.drivers, compiler.tools) for compiler in shop.compilers.values()]
+    known += [
+        shop.programs_as_inputs(compiler.drivers, compiler.tools) for compiler in shop.compilers.values()
+    ]
     inputs = merge(known) if all(parts) else None
     contents, name = [*files, record_path], job.request.name
     if inputs and not any(Checker(job.anchors).changes(inputs)):
         data = {"record": described, "request": job.description}
-        artifact, current = publish(store, job.key, inputs, "libraries", name, contents, data)["artifact"], True
+        artifact, current = (
+            publish(store, job.key, inputs, "libraries", name, contents, data)["artifact"],
+            True,
+        )
     else:
         artifact, current = add_artifact(store, "libraries", name, contents)[0], False
     path = store.path(artifact, described["file"])
@@ -91,24 +104,36 @@ def _from_sources(shop: Workshop, progress: Progress) -> Built:
     def report() -> None:
         single = os.path.basename(missing[0].source) if len(missing) == 1 else None
         done = len(missing) - (len(units) - len(compiled))
-        progress.activity = f"building {request.name}: compiling {single or f'{len(missing)} files, {done} done'}"
+        progress.activity = (
+            f"building {request.name}: compiling {single or f'{len(missing)} files, {done} done'}"
+        )
 
     report()
     jobs = job_count(job.settings, job.framework.compile_memory) if len(missing) > 1 else 1
     shop.runner.map(compile_one, missing, jobs)
 
     progress.activity = f"building {request.name}: linking"
-    return _link(shop, [compiled[unit] for unit in units])
+    return _link(shop, [compiled[unit] for unit in units], _own_macros(shop, sources))
 
 
-def _link(shop: Workshop, compiled: Sequence[Compiled]) -> Built:
+def _link(shop: Workshop, compiled: Sequence[Compiled], macros: Mapping[str, str | None]) -> Built:
     request = shop.job.request
     output = os.path.join(shop.folder(), request.name + ("" if request.executable else ".so"))
     objects = [unit.path for unit in compiled]
     linked = link(shop, objects, output)
     cpu = (feature for compiler in shop.compilers.values() for feature in compiler.cpu)
-    described = record.describe(request.name, output, shop.job.framework, objects, cpu)
-    return finish(shop, [output], described, [linked, *(unit.inputs for unit in compiled)])
+    described = record.describe(request.name, output, shop.job.framework, objects, cpu, macros)
+    return _finish(shop, [output], described, [linked, *(unit.inputs for unit in compiled)])
+
+
+def _own_macros(shop: Workshop, sources: Sequence[str]) -> dict[str, str | None]:
+    defines = (text for words in shop.flags.values() for text in flags.values_of(words, ["-D"]))
+    macros: dict[str, str | None] = {
+        name: value for name, _, value in (text.partition("=") for text in defines)
+    }
+    for path in shop.scanner.closure(sources):
+        macros |= dict.fromkeys(shop.scanner.file(path).defined_macros())
+    return macros
 
 
 def _write_inline(shop: Workshop, name: str, code: str) -> str:

@@ -23,7 +23,10 @@ def link(shop: Workshop, objects: Sequence[str], output: str) -> Inputs | None:
     read = depfile.parse_link_trace(outcome.output, shop.root)
     if outcome.status:
         messages = [line for line in outcome.output.splitlines() if not depfile.parse_link_trace(line, shop.root)]
-        raise shop.error("linking", outcome._replace(output="\n".join(messages)))
+        from opkiln._audit import explain_link
+
+        said = "\n".join(messages)
+        raise shop.error("linking", outcome._replace(output=said), explain_link(objects, read, said))
     observer.read([*read, *named])
 
     linker_words = [piece for word in words for piece in (word.split(",") if word.startswith("-Wl,") else [word])]

@@ -33,13 +33,14 @@ def compile_flags(job: Job, language: str) -> list[str]:
     flags += [f"-I{request.path(folder)}" for folder in request.include_dirs]
     flags += [word for folder in fixed_include_dirs(job) for word in ("-isystem", folder)]
     flags += [*variables["CPPFLAGS"], *variables["CFLAGS" if language == "c" else "CXXFLAGS"]]
-    flags += define_flags(job)
+    return [*flags, *declared_flags(job, language)]
+
+
+def declared_flags(job: Job, language: str) -> list[str]:
+    request = job.request
+    flags = [f"-D{name}" if value is None else f"-D{name}={value}" for name, value in request.defines]
     flags += ["-fopenmp"] if request.openmp else []
     return [*flags, *request.cflags, *(request.cxxflags if language != "c" else ())]
-
-
-def define_flags(job: Job) -> list[str]:
-    return [f"-D{name}" if value is None else f"-D{name}={value}" for name, value in job.request.defines]
 
 
 def family_flags(family: str, language: str) -> list[str]:
@@ -69,8 +70,12 @@ def link_flags(job: Job, objects: Sequence[str]) -> list[str]:
         # The library's own symbols win over equal names elsewhere in the process, such as libc's `step`.
         flags.append("-Wl,-Bsymbolic")
     flags += dict.fromkeys(flag for flag in compiled_with if flag.startswith(_ALSO_FOR_LINKING))
-    flags += [*objects, *job.flag_variables["LDFLAGS"], *request.ldflags]
+    return [*flags, *objects, *declared_link_flags(job), *job.framework.link_flags(request), "-lm"]
+
+
+def declared_link_flags(job: Job) -> list[str]:
+    request = job.request
+    flags = [*job.flag_variables["LDFLAGS"], *request.ldflags]
     for folder in map(request.path, request.library_dirs):
         flags += [f"-L{folder}", *(["-Xlinker", "-rpath", "-Xlinker", folder] if request.tuned else [])]
-    flags += [f"-l{name}" for name in request.libraries]
-    return [*flags, *job.framework.link_flags(request), "-lm"]
+    return [*flags, *(f"-l{name}" for name in request.libraries)]

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from opkiln import _host
 from opkiln._frameworks.base import Framework
+from opkiln._frameworks.binary import Binary
 from opkiln._host.elf import ElfError, ElfFile
 from opkiln._variants import RECORD_FORMAT, Record, version_numbers
 
 
 def describe(
-    name: str, path: str, framework: Framework, objects: Sequence[str] = (), cpu: Iterable[str] = ()
+    name: str,
+    path: str,
+    framework: Framework,
+    objects: Sequence[str] = (),
+    cpu: Iterable[str] = (),
+    macros: Mapping[str, str | None] | None = None,
 ) -> Record:
-    """The objects still have the local symbols that stripping takes from the library."""
     with ElfFile(path) as library:
         machine, dynamic, static = library.machine, library.dynamic_symbols(), library.static_symbols()
         imports = [(version, symbol) for _, version, symbol in library.versioned_imports()]
@@ -35,7 +40,8 @@ def describe(
         "glibc": glibc[0].removeprefix("GLIBC_") if glibc else None,
         "libstdcxx": _newest(imports, "GLIBCXX_"),
         "cpu": sorted(set(cpu)),
-        "contents": framework.inspect(name, dynamic, static),
+        "companions": [],
+        "contents": framework.inspect(Binary(name, dynamic, static, macros)),
     }
 
 

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import os
+import sysconfig
 
 from opkiln._build import plan
 from opkiln._errors import UnavailableError
+from opkiln._host import find_program
 from opkiln._job import Job
+
+
+def cmake_tool(name: str) -> str:
+    if found := find_program(name) or find_program(os.path.join(sysconfig.get_path("scripts"), name)):
+        return found
+    raise UnavailableError(
+        f"a CMake project needs {name}, which is not on the PATH. Install it, or opkiln's `cmake` extra."
+    )
 
 
 def require_tools(job: Job) -> None:
     for command in job.commands.values():
         command.require()
-    if job.framework.uses_python and not os.path.isfile(header := f"{plan.python_include_dirs()[0]}/Python.h"):
+    if job.request.cmake:
+        cmake_tool("cmake"), cmake_tool("ninja")
+    if job.framework.uses_python and not os.path.isfile(
+        header := f"{plan.python_include_dirs()[0]}/Python.h"
+    ):
         raise UnavailableError(
             f"{header} does not exist: this Python came without its C headers. "
             "Install them (apt install python3-dev, dnf install python3-devel), for this very version."

@@ -49,9 +49,19 @@ class File:
         conditions = [text for directive, text in self.statements if directive in CONDITIONS]
         return set(WORD.findall(" ".join(conditions))) - {self.guard()}
 
+    def defined_macros(self) -> list[str]:
+        return [
+            name
+            for directive, text in self.statements
+            if directive == "define"
+            for name in WORD.findall(text)[:1]
+        ]
+
     def guard(self) -> str | None:
         first = [statement for statement in self.statements[:3] if statement.directive != "pragma"][:2]
-        guarded = [directive for directive, _ in first] == ["ifndef", "define"] and first[0].text == first[1].text
+        guarded = [directive for directive, _ in first] == ["ifndef", "define"] and first[0].text == first[
+            1
+        ].text
         return first[0].text if guarded and self.statements[-1].directive == "endif" else None
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any
 
 from opkiln._cache import digest
 from opkiln._cache.anchors import Anchors
+from opkiln._records import TypedDict
 
 
 class Facts(TypedDict):
@@ -23,12 +24,30 @@ class Inputs(TypedDict):
     """The compiler and the headers and libraries of the system. They leave with the compiler."""
     drivers: list[str]
     """Those files of `toolchain` that are the compiler's commands."""
+    queries: dict[str, str]
+    """What a build system asked of the machine, and a digest of the answer. See `answer_to`."""
     root: str | None
     """The project's folder, if its sources spell it out: then a copy reads the original's files."""
 
 
 def no_facts() -> Facts:
     return {"files": {}, "absent": {}}
+
+
+def answer_to(query: str, anchors: Anchors) -> str:
+    """A query is "variable NAME", "glob PATTERN" or "CPU"."""
+    kind, _, subject = query.partition(" ")
+    if kind == "variable":
+        return digest.of_value(os.environ.get(subject))
+    if kind == "glob":
+        import glob
+
+        label, mark, pattern = subject.partition(">/") if subject[0] == "<" else ("", "", subject[1:])
+        folder = anchors.concrete(label + ">") if mark else "/"
+        return digest.of_value(sorted(glob.glob(pattern, root_dir=folder, recursive=True)))
+    from opkiln._host import cpu
+
+    return digest.of_value(cpu.identity())
 
 
 class Checker:
@@ -42,6 +61,9 @@ class Checker:
         if inputs["root"] not in (None, self._anchors.folders.get("root")):
             yield f"the sources name the folder {inputs['root']}"
         yield from self.changes_in(inputs["project"])
+        for query, answer in inputs["queries"].items():
+            if answer_to(query, self._anchors) != answer:
+                yield f"the {query} changed"
         drivers = inputs["drivers"]
         installed = [name for name in drivers if os.path.exists(self._anchors.concrete(name))]
         if len(installed) == len(drivers):

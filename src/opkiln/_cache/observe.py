@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import re
 import time
@@ -11,7 +12,7 @@ from typing import Any
 
 from opkiln._cache import digest
 from opkiln._cache.anchors import Anchors, is_within_any
-from opkiln._cache.inputs import Facts, Inputs, no_facts
+from opkiln._cache.inputs import Facts, Inputs, answer_to, no_facts
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 _PROBED = re.compile(rb'__has_(?:include|include_next|embed)\s*\(\s*[<"]([^>"\n]+)[>"]')
@@ -45,6 +46,15 @@ class Observer:
             if time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) > self._started:
                 break
             time.sleep(0.001)
+
+    def sibling(self) -> Observer:
+        """For another output of the same run."""
+        other = copy.copy(self)
+        other.inputs, other.unsettled = no_inputs(), set()
+        return other
+
+    def asked(self, queries: Iterable[str]) -> None:
+        self.inputs["queries"] |= {query: answer_to(query, self._anchors) for query in queries}
 
     def compiled(self, source: str, headers: Sequence[str], search: Sequence[str], cwd: str) -> None:
         """A miss is whatever would make the compiler read another file, so note where it looked in vain."""
@@ -130,7 +140,7 @@ class Observer:
 
 
 def no_inputs() -> Inputs:
-    return {"project": no_facts(), "toolchain": no_facts(), "drivers": [], "root": None}
+    return {"project": no_facts(), "toolchain": no_facts(), "drivers": [], "queries": {}, "root": None}
 
 
 def merge(parts: Iterable[Inputs]) -> Inputs | None:
@@ -138,6 +148,7 @@ def merge(parts: Iterable[Inputs]) -> Inputs | None:
     whole = no_inputs()
     for part in parts:
         whole["root"] = whole["root"] or part["root"]
+        whole["queries"] |= part["queries"]
         whole["drivers"] = list(dict.fromkeys(whole["drivers"] + part["drivers"]))
         for into, facts in ((whole["project"], part["project"]), (whole["toolchain"], part["toolchain"])):
             for name, known in facts["files"].items():

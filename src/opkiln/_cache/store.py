@@ -7,11 +7,12 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any
 
 from opkiln._cache import digest
 from opkiln._cache.anchors import Anchors
 from opkiln._cache.inputs import Checker, Facts, Inputs
+from opkiln._records import TypedDict
 
 LAYOUT = "v1"
 RESULTS_PER_KEY = 16
@@ -129,10 +130,14 @@ class Store:
 def _content(result: Result) -> object:
     """What makes two results the same, fingerprints aside."""
     inputs = result["inputs"]
-    return inputs["root"], [
-        {name: known[0] for name, known in (*facts["files"].items(), *facts["absent"].items())}
-        for facts in (inputs["project"], inputs["toolchain"])
-    ]
+    return (
+        inputs["root"],
+        inputs["queries"],
+        [
+            {name: known[0] for name, known in (*facts["files"].items(), *facts["absent"].items())}
+            for facts in (inputs["project"], inputs["toolchain"])
+        ],
+    )
 
 
 def _mark_used(path: str) -> None:

@@ -112,13 +112,17 @@ def _ours(store: Store, kind: str) -> list[str]:
         return []
 
 
+def size_of_tree(top: str) -> int:
+    files = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
+    return sum(os.lstat(file).st_size for file in files)
+
+
 def _entry(kind: str, path: str) -> Entry:
     found = os.stat(path)
     if kind in _FILE_KINDS:
         return Entry(kind, path, "", found.st_size, found.st_mtime, {})
     if kind in _TREE_KINDS:
-        files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-        return Entry(kind, path, "", sum(os.lstat(file).st_size for file in files), found.st_mtime, {})
+        return Entry(kind, path, "", size_of_tree(path), found.st_mtime, {})
     present = os.listdir(path)
     try:
         with open(os.path.join(path, CONTENTS), "rb") as file:

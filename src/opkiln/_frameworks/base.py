@@ -7,15 +7,16 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from opkiln._errors import UnavailableError
+from opkiln._records import NamedTuple
 from opkiln._spec.request import Request
 from opkiln._variants import Library
 
 if TYPE_CHECKING:
+    from opkiln._frameworks.binary import Binary
     from opkiln._frameworks.recipe import HeaderRecipe
-    from opkiln._host.elf import Symbol
 
 
 class Opened(NamedTuple):
@@ -75,8 +76,8 @@ class Framework:
     def header_recipe(self) -> HeaderRecipe | None:
         return None
 
-    def inspect(self, name: str, dynamic: Sequence[Symbol], static: Sequence[Symbol]) -> dict[str, Any]:
-        """The record's `contents`. `static` includes the objects' symbols, where there were objects."""
+    def inspect(self, binary: Binary) -> dict[str, Any]:
+        """The record's `contents`."""
         return {}
 
     def prepare(self) -> None:

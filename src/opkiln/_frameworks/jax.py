@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +18,12 @@ from opkiln._spec.request import Request
 from opkiln._variants import Library
 
 if TYPE_CHECKING:
-    from opkiln._host.elf import Symbol
+    from opkiln._frameworks.binary import Binary
 
 _PLATFORMS = {"": "cpu", "_cuda": "CUDA"}
 _OLDEST_API = (0, 1)
 _METADATA_EXTENSION = 1
+_CALL_FRAME_SIZE = 168  # a handler insists on exactly this
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -45,7 +46,7 @@ class Adapter(Framework):
         except (OSError, ValueError):
             raise UnavailableError(f"this jaxlib lacks XLA's FFI headers ({header}). Upgrade jax.") from None
         self._api = (major, minor)
-        self.facts = {"XLA FFI": f"{major}.{minor}"}
+        self.facts = {"XLA FFI": f">={major}.{minor}"}
 
     def include_dirs(self) -> list[str]:
         return [f"{self.folder}/include"]
@@ -59,11 +60,11 @@ class Adapter(Framework):
     def cmake_variables(self) -> dict[str, str]:
         return {"XLA_DIR": self.include_dirs()[0]}
 
-    def inspect(self, name: str, dynamic: Sequence[Symbol], static: Sequence[Symbol]) -> dict[str, Any]:
-        module = modules.module_name(name, dynamic)
+    def inspect(self, binary: Binary) -> dict[str, Any]:
+        module = modules.module_name(binary)
         return {
             "module": module,
-            "functions": [f for f in c_functions(dynamic) if not f.startswith("PyInit_")],
+            "functions": [f for f in c_functions(binary) if not f.startswith("PyInit_")],
         }
 
     def prepare(self) -> None:
@@ -142,7 +143,7 @@ def _api_version(handler: Callable[[int], int | None]) -> tuple[int, int] | None
     api = words(256, 0, 24, 0, 0, 0, *[ctypes.cast(refuse, ctypes.c_void_p).value or 0] * 26)
     metadata = words(256, 24)
     extension = words(32, _METADATA_EXTENSION, 0, ctypes.addressof(metadata))
-    frame = words(256, ctypes.addressof(extension), ctypes.addressof(api))
+    frame = words(_CALL_FRAME_SIZE, ctypes.addressof(extension), ctypes.addressof(api))
     if handler(ctypes.addressof(frame)) or not metadata[3]:
         return None
     return metadata[3] & 0xFFFFFFFF, metadata[3] >> 32

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
@@ -14,15 +13,17 @@ from opkiln._errors import LoadError
 from opkiln._variants import Library
 
 if TYPE_CHECKING:
-    from opkiln._host.elf import Symbol
+    from opkiln._frameworks.binary import Binary
 
 _PREFIX = "opkiln.loaded"
 
 
-def module_name(name: str, dynamic: Sequence[Symbol]) -> str | None:
+def module_name(binary: Binary) -> str | None:
     """The library's own name for its module, which the source may spell otherwise than the declaration."""
-    names = [s.name.removeprefix("PyInit_") for s in dynamic if s.defined and s.name.startswith("PyInit_")]
-    return name if name in names else next(iter(names), None)
+    names = [
+        s.name.removeprefix("PyInit_") for s in binary.dynamic if s.defined and s.name.startswith("PyInit_")
+    ]
+    return binary.name if binary.name in names else next(iter(names), None)
 
 
 def import_module(library: Library) -> ModuleType:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from opkiln._cache.location import readable_stores
 from opkiln._cache.store import Store
 from opkiln._frameworks.base import Framework
 from opkiln._job import Job
 from opkiln._log import detail
+from opkiln._records import NamedTuple
 from opkiln._settings import Settings
 from opkiln._spec.request import Request
 from opkiln._variants import Library, host_for, objections

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+
+from opkiln._records import NamedTuple
 
 FRAMEWORKS = ("torch", "jax", "paddle", "ctypes")
 LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++"}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
 
 from opkiln._errors import UnavailableError
 from opkiln._host import find_program
+from opkiln._records import NamedTuple
 from opkiln._settings import read_words
 
 VARIABLES = {"c": "CC", "c++": "CXX"}

@@ -7,10 +7,11 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from opkiln import _errors, _loader
 from opkiln._errors import DeclarationError, UnavailableError
+from opkiln._records import NamedTuple
 from opkiln._resolve import resolve
 from opkiln._settings import read_settings
 from opkiln._spec.fields import is_identifier

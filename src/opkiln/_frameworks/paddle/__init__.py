@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from opkiln._errors import LoadError
@@ -15,8 +15,8 @@ from opkiln._spec.request import Request
 from opkiln._variants import Library
 
 if TYPE_CHECKING:
+    from opkiln._frameworks.binary import Binary
     from opkiln._frameworks.recipe import HeaderRecipe
-    from opkiln._host.elf import Symbol
 
 
 class Adapter(Framework):
@@ -69,15 +69,15 @@ class Adapter(Framework):
             usual_source='#include "paddle/extension.h"\n',
         )
 
-    def inspect(self, name: str, dynamic: Sequence[Symbol], static: Sequence[Symbol]) -> dict[str, Any]:
-        found = (re.fullmatch(r"_ZL\d+__op_meta_info_(\w+)__", symbol.name) for symbol in static)
+    def inspect(self, binary: Binary) -> dict[str, Any]:
+        found = (re.fullmatch(r"_ZL\d+__op_meta_info_(\w+)__", symbol.name) for symbol in binary.static)
         operators = sorted({match[1] for match in found if match})
         registers = any(
-            not s.defined and s.name.startswith("_ZN6paddle17OpMetaInfoBuilderC") for s in dynamic
+            not s.defined and s.name.startswith("_ZN6paddle17OpMetaInfoBuilderC") for s in binary.dynamic
         )
         # None: it has some, but was stripped of their names.
         return {
-            "module": modules.module_name(name, dynamic),
+            "module": modules.module_name(binary),
             "operators": operators or (None if registers else []),
         }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from opkiln._errors import UnavailableError
@@ -13,8 +13,8 @@ from opkiln._spec.request import Request
 from opkiln._variants import Library, version_numbers
 
 if TYPE_CHECKING:
+    from opkiln._frameworks.binary import Binary
     from opkiln._frameworks.recipe import HeaderRecipe
-    from opkiln._host.elf import Symbol
 
 _OLDEST = (2, 10)
 _FIRST_WITH_CXX20 = (2, 12)
@@ -74,10 +74,10 @@ class Adapter(Framework):
 
         return RECIPE
 
-    def inspect(self, name: str, dynamic: Sequence[Symbol], static: Sequence[Symbol]) -> dict[str, Any]:
+    def inspect(self, binary: Binary) -> dict[str, Any]:
         from opkiln._frameworks.torch.dispatcher import registrations
 
-        return {"module": modules.module_name(name, dynamic), "dispatcher": registrations(dynamic, static)}
+        return {"module": modules.module_name(binary), "dispatcher": registrations(binary)}
 
     def prepare(self) -> None:
         import torch  # noqa: F401

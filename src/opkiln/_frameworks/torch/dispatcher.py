@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from opkiln._errors import LoadError
@@ -12,29 +12,34 @@ from opkiln._host import linker
 from opkiln._variants import Library
 
 if TYPE_CHECKING:
-    from opkiln._host.elf import Symbol
+    from opkiln._frameworks.binary import Binary
 
 _STATIC = r"L(\d+)((?:STABLE_)?TORCH_LIBRARY(_FRAGMENT|_IMPL)?_static_init_.*)"
 _REGISTERING_CALLS = ("_ZN5torch7LibraryC", "_ZN3c1017RegisterOperators", "aoti_torch_library_init")
 _UNKNOWN = "operators of the dispatcher"
 
 
-def registrations(dynamic: Sequence[Symbol], static: Sequence[Symbol]) -> dict[str, Any] | None:
+def registrations(binary: Binary) -> dict[str, Any] | None:
     """The namespaces of each kind of block; None if the library registers nothing."""
-    calls = [s.name for s in dynamic if not s.defined and s.name.startswith(_REGISTERING_CALLS)]
+    calls = [s.name for s in binary.dynamic if not s.defined and s.name.startswith(_REGISTERING_CALLS)]
     if not calls:
         return None
     found: dict[str | None, set[str]] = {None: set(), "_FRAGMENT": set(), "_IMPL": set()}
-    for symbol in static:
+    foreseeable = binary.macros is not None and not any("RegisterOperators" in call for call in calls)
+    for symbol in binary.static:
         # In a C++ namespace the mangled name has a prefix and a suffix.
         if "_static_init_" in symbol.name and (match := re.search(_STATIC, symbol.name)):
             name = match[2][: int(match[1])].partition("_static_init_")[2]
-            found[match[3]].add(name.rpartition("_")[0] if match[3] else name)
+            name = name.rpartition("_")[0] if match[3] else name
+            # The symbol has the name as it was typed, and torch gets it with macros expanded.
+            expanded = (binary.macros or {}).get(name, name)
+            foreseeable &= expanded is not None and expanded not in (binary.macros or ())
+            found[match[3]].add(expanded or name)
     return {
         "owned": sorted(found[None]),
         "shared": sorted(found["_FRAGMENT"]),
         "implemented": sorted(found["_IMPL"]),
-        "foreseeable": any(found.values()) and not any("RegisterOperators" in call for call in calls),
+        "foreseeable": foreseeable and any(found.values()),
     }
 
 
@@ -49,38 +54,57 @@ def register(library: Library, setting: Setting) -> tuple[dict[str, Any], Collec
     """Loads the library. Gives its operators by bare name, and its claims."""
     import torch
 
-    blocks = library.record["contents"]["dispatcher"]
-    # Listing every operator takes longer than the rest of a warm load, so the result is kept.
-    operators: list[str] | None = setting.recall()
+    # Listing every operator takes longer than the rest of a warm load, so what was learnt is kept.
+    learnt = setting.recall()
     if linker.is_loaded(library.path):
-        operators = _adopted(library) if operators is None else operators
-    else:
-        for namespace in blocks["owned"]:
+        learnt = learnt or _learn(library, _adopted(library))
+    elif learnt:
+        for namespace in learnt["owned"]:
             _require_free(namespace, setting)
-        if operators is None:
-            operators = _discover(library, setting)
-            setting.remember(operators)
-        else:
-            for operator in filter(_is_defined, operators):
-                _refuse(_operator(operator), setting, "")
-            linker.open_library(library.path)
+        for operator in filter(_is_defined, learnt["operators"]):
+            _refuse(_operator(operator), setting, "")
+        linker.open_library(library.path)
+    else:
+        learnt = _learn(library, _discover(library, setting))
+        setting.remember(learnt)
+    operators = learnt["operators"]
     qualified = sorted({operator.partition(".")[0] for operator in operators}, reverse=True)
     found = {}
     for namespace, _, name in (operator.partition("::") for operator in qualified):
         found[name] = getattr(getattr(torch.ops, namespace), name)
-    return found, [*claims(library), *map(_operator, operators)]
+    return found, [*claims(library), *map(_namespace, learnt["owned"]), *map(_operator, operators)]
+
+
+def _learn(library: Library, operators: list[str]) -> dict[str, list[str]]:
+    blocks = library.record["contents"]["dispatcher"]
+    owned = blocks["owned"]
+    if not blocks["foreseeable"]:
+        # A library has the name of the file in which it claims a namespace, since torch is told it.
+        data = _contents_of(library)
+        places = {name: _claimed_at(name) for name in {*owned, *(o.partition("::")[0] for o in operators)}}
+        owned = [
+            name for name, place in places.items() if place and place.rpartition(":")[0].encode() in data
+        ]
+    return {"operators": operators, "owned": sorted(owned)}
+
+
+def _contents_of(library: Library) -> bytes:
+    with open(library.path, "rb") as file:
+        return file.read()
 
 
 def _discover(library: Library, setting: Setting) -> list[str]:
     blocks = library.record["contents"]["dispatcher"]
+    for namespace in blocks["owned"]:
+        _require_free(namespace, setting)
     before = _all_operators()
     namespaces = {*blocks["owned"], *blocks["shared"]}
     may_clash = not blocks["foreseeable"] or any(_in_namespaces(before, namespaces))
     if may_clash and (last_words := linker.fatal_output(library.path)) is not None:
         if match := re.search(r"register the namespace (\w+)", last_words):
-            _refuse(_namespace(match[1]), setting, last_words)
+            _refuse(_namespace(match[1]), setting, _earlier_place(last_words))
         if match := re.search(r"register an operator \(([\w:.]+)", last_words):
-            _refuse(_operator(match[1]), setting, last_words)
+            _refuse(_operator(match[1]), setting, _earlier_place(last_words))
         raise LoadError(f"its registration would abort the process. Correct this:\n{_brief(last_words)}")
     linker.open_library(library.path)
     added = _all_operators() - before
@@ -91,11 +115,7 @@ def _discover(library: Library, setting: Setting) -> list[str]:
 def _adopted(library: Library) -> list[str]:
     """The operators of a library that something else loaded, known by their names in its file."""
     blocks = library.record["contents"]["dispatcher"]
-    with open(library.path, "rb") as file:
-        data = file.read()
-    candidates: Iterable[str] = _all_operators()
-    if blocks["foreseeable"]:
-        candidates = _in_namespaces(candidates, {*blocks["owned"], *blocks["shared"]})
+    data = _contents_of(library)
 
     def is_ours(operator: str) -> bool:
         namespace, _, name = operator.partition(".")[0].partition("::")
@@ -106,22 +126,32 @@ def _adopted(library: Library) -> list[str]:
             f"{namespace}\0".encode() in data and name.encode() in data
         )
 
-    return sorted(filter(is_ours, candidates))
+    return sorted(filter(is_ours, _all_operators()))
 
 
 def _require_free(namespace: str, setting: Setting) -> None:
+    if (place := _claimed_at(namespace)) is not None:
+        _refuse(_namespace(namespace), setting, place)
+
+
+def _claimed_at(namespace: str) -> str | None:
+    """The file and line of the block that owns a namespace; None if it is free."""
     import torch
 
     try:
-        trial = torch._C._dispatch_library("DEF", namespace, "", __file__, 0)
+        torch._C._dispatch_library("DEF", namespace, "", __file__, 0).reset()
     except RuntimeError as error:
-        _refuse(_namespace(namespace), setting, str(error))
-    trial.reset()
+        return _earlier_place(str(error))
+    return None
 
 
-def _refuse(claim: str, setting: Setting, torch_says: str) -> NoReturn:
-    place = re.search(r"(?:Previous|Original) registration.*?registered at (\S+?:\d+)", torch_says, re.S)
-    owner = setting.owner_of(claim) or (f"the code at {place[1]}" if place else "other code")
+def _earlier_place(torch_says: str) -> str:
+    place = re.search(r"(?:Previous|Original) registration.*?registered at (.+?:\d+)", torch_says, re.S)
+    return place[1] if place else ""
+
+
+def _refuse(claim: str, setting: Setting, place: str) -> NoReturn:
+    owner = setting.owner_of(claim) or (f"the code at {place}" if place else "other code")
     raise LoadError(
         f"it registers {claim}, which {owner} has registered in this process, and torch would abort. "
         "Load only one of the two, or give this one its own namespace: "
@@ -139,7 +169,9 @@ def _is_defined(operator: str) -> bool:
 def _all_operators() -> set[str]:
     import torch
 
-    return set(torch._C._dispatch_get_all_op_names())
+    # A name is listed from its first kernel on, which may come before its definition.
+    names = torch._C._dispatch_get_all_op_names()
+    return {name for name in names if name.startswith("aten::") or _is_defined(name)}
 
 
 def _in_namespaces(operators: Iterable[str], namespaces: Collection[str]) -> Iterable[str]:

@@ -1,0 +1,3 @@
+#include <math.h>
+
+double power(double x) { return pow(x, EXPONENT); }

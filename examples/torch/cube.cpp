@@ -1,0 +1,7 @@
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+at::Tensor cube(const at::Tensor& x) { return x.mul(x).mul(x); }
+
+TORCH_LIBRARY(TORCH_EXTENSION_NAME, m) { m.def("cube(Tensor x) -> Tensor"); }
+TORCH_LIBRARY_IMPL(TORCH_EXTENSION_NAME, CPU, m) { m.impl("cube", cube); }

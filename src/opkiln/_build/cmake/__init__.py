@@ -1,0 +1,110 @@
+"""Builds one target of a CMake project, out of tree."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from opkiln._build import record
+from opkiln._build.cmake import model, variables
+from opkiln._build.cmake.tree import Tree, build_tree
+from opkiln._build.progress import Progress
+from opkiln._build.requirements import cmake_tool
+from opkiln._build.runner import job_count
+from opkiln._build.workshop import Workshop
+from opkiln._cache.inputs import Inputs
+from opkiln._errors import BuildError, DeclarationError
+from opkiln._host.elf import ElfFile
+from opkiln._spec.request import CMakeProject
+from opkiln._toolchain import flags
+from opkiln._toolchain.compiler import probe
+from opkiln._variants import Record
+
+
+def build_target(
+    shop: Workshop, project: CMakeProject, progress: Progress
+) -> tuple[list[str], Record, list[Inputs | None]]:
+    """The files to keep, the library first; its record; and what the build read."""
+    job, name = shop.job, shop.job.request.name
+    source_dir = os.path.normpath(job.request.path(project.source_dir))
+    if not os.path.isfile(os.path.join(source_dir, "CMakeLists.txt")):
+        raise DeclarationError(
+            f"extension {name!r}: {source_dir} has no CMakeLists.txt. Correct 'source_dir'."
+        )
+    with build_tree(shop, source_dir) as tree:
+        progress.activity = f"building {name}: configuring with CMake"
+        configured = _configure(shop, project, source_dir, tree)
+        targets = model.targets_for(tree.folder, project.target, name)
+        progress.activity = f"building {name}: making {project.target}"
+        search = [folder for target in targets for folder in target.include_dirs]
+        jobs = job_count(job.settings, job.framework.compile_memory)
+        parts, objects = tree.make(project.target, search, jobs)
+        files = _collect(targets, shop.folder())
+        groups = [group for target in targets for group in target.flag_groups]
+        described = record.describe(name, files[0], job.framework, objects, _common_cpu(shop, groups))
+    described["companions"] = [os.path.basename(file) for file in files[1:]]
+    observer = shop.observer()
+    if any("=native" in text for _, text in groups):
+        observer.asked(["CPU"])
+    return files, described, [configured, observer.inputs, *parts]
+
+
+def _configure(shop: Workshop, project: CMakeProject, source_dir: str, tree: Tree) -> Inputs | None:
+    """Always from an empty CMake cache, so that a removed option or a new glob result cannot linger."""
+    model.ask(tree.folder)
+    trace = os.path.join(shop.folder(), "trace.json")
+    observer = shop.observer([os.path.join(source_dir, "CMakeLists.txt")])
+    options = variables.handed_in(shop) | dict(project.options)
+    argv = [
+        *(cmake_tool("cmake"), "-S", source_dir, "-B", tree.folder, "-G", "Ninja", "--no-warn-unused-cli"),
+        *("--trace-expand", "--trace-format=json-v1", f"--trace-redirect={trace}"),
+        *(f"-D{name}={value}" for name, value in options.items()),
+    ]
+    outcome = shop.runner.run(
+        argv, shop.root, shop.environment | variables.flag_environment(shop, tree.folder)
+    )
+    if outcome.status:
+        raise shop.error("configuring", outcome)
+    scripts = model.configure_inputs(tree.folder)
+    files, probed, queries = model.what_scripts_asked(trace, [path for path in scripts if shop.is_own(path)])
+    observer.read([*scripts, *filter(os.path.isfile, files)])
+    observer.sought(["/"], [path.lstrip("/") for path in probed if shop.job.anchors.abstract(path) != path])
+    observer.asked(
+        f"{kind} {shop.job.anchors.abstract(subject)}"
+        for kind, subject in queries
+        if not subject.startswith(tuple(shop.fixed))
+    )
+    return None if observer.unsettled else observer.inputs
+
+
+def _collect(targets: Sequence[model.Target], folder: str) -> list[str]:
+    """Copies the library, and the project's libraries that it needs, directly or not."""
+    offered = {}
+    for target in targets[1:]:
+        if target.kind == "SHARED_LIBRARY":
+            with ElfFile(target.artifact) as library:
+                offered[library.soname() or os.path.basename(target.artifact)] = target.artifact
+    if not os.path.isfile(targets[0].artifact):
+        raise BuildError(f"CMake did not make {targets[0].artifact}. Check the target's post-build commands.")
+    files = [shutil.copy(targets[0].artifact, folder)]
+    for file in files:
+        with ElfFile(file) as library:
+            needed = [name for name in library.needed() if name in offered]
+        files += [shutil.copy(offered.pop(name), os.path.join(folder, name)) for name in needed]
+    return files
+
+
+def _common_cpu(shop: Workshop, groups: Sequence[tuple[str, str]]) -> set[str]:
+    """What every file may use. A file with more is taken to be chosen at run time."""
+    features = []
+    for language, text in set(groups):
+        if language in shop.compilers:
+            words = [value for option, value in flags.split_options(shlex.split(text), ["-m"]) if option]
+            chosen = [f"-m{word}" for word in words]
+            own = shop.compilers[language]
+            if chosen:
+                own = probe(shop.job.commands[language], language, chosen, shop.root, shop.environment)
+            features.append({*own.cpu, *shop.compilers[language].cpu})
+    return set.intersection(*features) if features else set()

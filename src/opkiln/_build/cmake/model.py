@@ -1,0 +1,143 @@
+"""What CMake says of a configured project: its file API, and the trace of its scripts."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opkiln._errors import BuildError, did_you_mean
+
+_LANGUAGES = {"C": "c", "CXX": "c++"}
+_LOADABLE = ("SHARED_LIBRARY", "MODULE_LIBRARY")
+_READING = ("READ", "STRINGS", "MD5", "SHA1", "SHA256", "SHA512", "SIZE", "COPY_FILE")
+
+
+class Target(NamedTuple):
+    kind: str
+    artifact: str
+    include_dirs: list[str]
+    flag_groups: list[tuple[str, str]]
+    """Language and flags, for each set of files that is compiled alike."""
+
+
+def ask(tree: str) -> None:
+    query = Path(tree, ".cmake/api/v1/query")
+    query.mkdir(parents=True, exist_ok=True)
+    for kind in ("codemodel-v2", "cmakeFiles-v1"):
+        (query / kind).touch()
+    Path(tree, "CMakeCache.txt").unlink(missing_ok=True)
+
+
+def targets_for(tree: str, name: str, extension: str) -> list[Target]:
+    """The named target first, then all that it depends on."""
+    listed = _reply(tree, "codemodel-v2")["configurations"][0]["targets"]
+    by_id = {target["id"]: target for target in listed}
+    ids = [target["id"] for target in listed if target["name"] == name]
+    if not ids:
+        names = [target["name"] for target in listed]
+        raise BuildError(
+            f"extension {extension!r}: the CMake project has no target {name!r}.{did_you_mean(name, names)} "
+            f"With these options it has: {', '.join(names) or 'none'}."
+        )
+    targets = []
+    for identifier in ids:
+        data = _read(tree, by_id[identifier]["jsonFile"])
+        ids += [
+            item["id"]
+            for item in data.get("dependencies", ())
+            if item["id"] not in ids and item["id"] in by_id
+        ]
+        groups = data.get("compileGroups", ())
+        targets.append(
+            Target(
+                data["type"],
+                os.path.join(tree, data.get("artifacts", [{"path": ""}])[0]["path"]),
+                [include["path"] for group in groups for include in group.get("includes", ())],
+                [(_LANGUAGES.get(group["language"], ""), _flags_of(group)) for group in groups],
+            )
+        )
+    if targets[0].kind not in _LOADABLE:
+        raise BuildError(
+            f"extension {extension!r}: the CMake target {name!r} is a {targets[0].kind}, which cannot be loaded. "
+            "Declare it with add_library(... SHARED) or MODULE."
+        )
+    return targets
+
+
+def configure_inputs(tree: str) -> list[str]:
+    """Scripts and templates, without CMake's own."""
+    data = _reply(tree, "cmakeFiles-v1")
+    inputs = (item for item in data["inputs"] if not item.get("isCMake") and not item.get("isGenerated"))
+    return list(dict.fromkeys(os.path.join(data["paths"]["source"], item["path"]) for item in inputs))
+
+
+def what_scripts_asked(
+    trace: str, scripts: Sequence[str]
+) -> tuple[list[str], list[str], list[tuple[str, str]]]:
+    """What the file API leaves out: files read, files tested for, and globs and environment variables."""
+    files, probed, queries = [], [], []
+    for script in scripts:
+        text = Path(script).read_text(encoding="utf-8", errors="replace")
+        queries += [("variable", name) for name in re.findall(r"\bENV\{(\w+)\}", text)]
+    # A relative path starts at the folder being configured, which for an included script is not its own.
+    folders = [os.path.dirname(script) for script in scripts if script.endswith("/CMakeLists.txt")]
+    for call in _calls(trace, scripts):
+        own = call["file"].endswith("/CMakeLists.txt")
+        starts = [os.path.dirname(call["file"])] if own else folders
+        words = [word for argument in call["args"] for word in argument.split(";") if word]
+        command, first = call["cmd"].lower(), words[:1] or [""]
+
+        def paths(names: Sequence[str], starts: Sequence[str] = starts) -> list[str]:
+            return [os.path.normpath(os.path.join(start, name)) for start in starts for name in names]
+
+        if command == "file" and first[0] in _READING:
+            files += paths(words[1:2])
+        elif command == "file" and first[0] in ("GLOB", "GLOB_RECURSE"):
+            for pattern in paths(_patterns(words[2:])):
+                folder, name = os.path.split(pattern)
+                queries.append(("glob", pattern if first[0] == "GLOB" else f"{folder}/**/{name}"))
+        elif command == "aux_source_directory":
+            queries += [("glob", f"{folder}/*.c*") for folder in paths(first)]
+        elif command in ("if", "elseif"):
+            probed += [word for before, word in itertools.pairwise(words) if before == "EXISTS"]
+        elif command == "include" and "OPTIONAL" in words:
+            probed += paths(first)
+    return files, [path for path in probed if os.path.isabs(path)], queries
+
+
+def _patterns(words: Sequence[str]) -> list[str]:
+    takes_value, remaining, patterns = ("LIST_DIRECTORIES", "RELATIVE"), iter(words), []
+    for word in remaining:
+        if word in takes_value:
+            next(remaining, None)
+        elif word not in ("CONFIGURE_DEPENDS", "FOLLOW_SYMLINKS"):
+            patterns.append(word)
+    return patterns
+
+
+def _calls(trace: str, scripts: Sequence[str]) -> list[dict[str, Any]]:
+    calls = []
+    with open(trace, encoding="utf-8", errors="surrogateescape") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                calls.append(json.loads(line))
+    return [call for call in calls if call.get("file") in scripts]
+
+
+def _flags_of(group: dict[str, Any]) -> str:
+    return " ".join(fragment["fragment"] for fragment in group.get("compileCommandFragments", ()))
+
+
+def _reply(tree: str, kind: str) -> Any:
+    index = max(Path(tree, ".cmake/api/v1/reply").glob("index-*.json"))
+    return _read(tree, _read(tree, index.name)["reply"][kind]["jsonFile"])
+
+
+def _read(tree: str, name: str) -> Any:
+    return json.loads(Path(tree, ".cmake/api/v1/reply", name).read_bytes())

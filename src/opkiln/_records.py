@@ -1,0 +1,37 @@
+"""`NamedTuple` and `TypedDict` for the modules that a warm load imports.
+
+The standard ones compile code for each class, which was a fifth of a warm load's time.
+"""
+
+from typing import TYPE_CHECKING
+
+__all__ = ["NamedTuple", "TypedDict"]
+
+if TYPE_CHECKING:
+    from typing import NamedTuple, TypedDict
+else:
+    from operator import itemgetter
+
+    TypedDict = dict
+
+    class NamedTuple(tuple):
+        def __init_subclass__(cls):
+            cls._fields = tuple(cls.__annotations__)
+            cls._field_defaults = {name: vars(cls)[name] for name in cls._fields if name in vars(cls)}
+            for index, name in enumerate(cls._fields):
+                setattr(cls, name, property(itemgetter(index)))
+
+        def __new__(cls, *values, **named):
+            known = cls._field_defaults | dict(zip(cls._fields, values, strict=False)) | named
+            if len(known) != len(cls._fields):
+                raise TypeError(f"{cls.__name__} takes {cls._fields}, not {tuple(known)}")
+            return super().__new__(cls, map(known.__getitem__, cls._fields))
+
+        def __getnewargs__(self):
+            return tuple(self)
+
+        def _asdict(self):
+            return dict(zip(self._fields, self, strict=True))
+
+        def _replace(self, **changes):
+            return type(self)(*self, **changes)
