@@ -5,15 +5,23 @@ Written on `struct` because importing a general ELF library takes longer than co
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 import struct
-from collections.abc import Iterator
-from typing import NamedTuple, Self
+from collections.abc import Collection, Iterator
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple, Self
 
-_SYMTAB, _DYNAMIC, _DYNSYM = 2, 6, 11
-_VERNEED, _VERSYM = 0x6FFFFFFE, 0x6FFFFFFF
-_NEEDED, _SONAME = 1, 14
+_SYMTAB, _STRTAB, _RELA, _DYNAMIC, _DYNSYM = 2, 3, 4, 6, 11
+_GNU_HASH, _VERDEF, _VERNEED, _VERSYM = 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
+_NEEDED, _SONAME, _RPATH, _RUNPATH, _FLAGS_1 = 1, 14, 15, 29, 0x6FFFFFFB
+_NO_DEFAULT_FOLDERS, _POSITION_INDEPENDENT_PROGRAM = 0x800, 0x8000000
+_OLD_VERSION = 0x8000
+_SYMBOL = struct.Struct("<IBBH16x")
+_WORD = struct.Struct("<I")
+# Up to this many names, a scan of the strings for each is faster than one walk over all symbols.
+_FEW_NAMES = 8
 _MACHINES = {62: "x86_64", 183: "aarch64", 21: "ppc64le", 243: "riscv64"}
 
 
@@ -30,6 +38,20 @@ class Symbol(NamedTuple):
     function: bool
 
 
+class Import(NamedTuple):
+    name: str
+    weak: bool
+    version: str | None = None
+    library: str | None = None
+    """The file that had this version at link time."""
+
+
+class VersionNeed(NamedTuple):
+    library: str
+    version: str
+    weak: bool
+
+
 class _Section(NamedTuple):
     kind: int
     offset: int
@@ -40,6 +62,7 @@ class _Section(NamedTuple):
 
 class ElfFile:
     def __init__(self, path: str) -> None:
+        self.path = path
         with open(path, "rb") as file:
             header = file.read(64)
             if header[:4] != b"\x7fELF":
@@ -49,15 +72,22 @@ class ElfFile:
             if len(header) < 64:
                 raise ElfError("is truncated")
             self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        code, table, count = struct.unpack("<18xH20xQ12xH2x", header)
+        self._type, code, segments, table, segment_count, count = struct.unpack("<16xHH12xQQ8xH2xH2x", header)
         self.machine = _MACHINES.get(code, f"machine {code}")
+        if table and not count:  # too many for the header's field
+            (count,) = struct.unpack("<32xQ", self._bytes(table, 40))
         rows = self._bytes(table, count * 64)
         self._sections = [_Section(*row) for row in struct.iter_unpack("<4xI16xQQII16x", rows)]
+        if not self._sections:
+            self._sections = self._sections_from_segments(self._bytes(segments, segment_count * 56))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._data.close()
 
     def dynamic_symbols(self) -> list[Symbol]:
@@ -73,39 +103,251 @@ class ElfFile:
     def soname(self) -> str | None:
         return next(iter(self._dynamic_strings(_SONAME)), None)
 
+    def rpath(self) -> list[str]:
+        return [entry for value in self._dynamic_strings(_RPATH) if value for entry in value.split(":")]
+
+    def runpath(self) -> list[str]:
+        return [entry for value in self._dynamic_strings(_RUNPATH) if value for entry in value.split(":")]
+
+    def is_library(self) -> bool:
+        """False for a program and for an object file."""
+        return self._type == 3 and bool(self._dynamic) and not self._has_flag(_POSITION_INDEPENDENT_PROGRAM)
+
+    def is_stripped(self) -> bool:
+        return not self._of_kind(_SYMTAB)
+
+    def shuns_default_folders(self) -> bool:
+        return self._has_flag(_NO_DEFAULT_FOLDERS)
+
+    def source_name(self) -> str | None:
+        """What an object file was compiled from."""
+        for table in self._of_kind(_SYMTAB) if self._type == 1 else ():
+            for name, info, _, _ in self._rows(table, _SYMBOL.format):
+                if info & 15 == 4:
+                    return self._string(table, name)
+        return None
+
     def versioned_imports(self) -> Iterator[tuple[str, str, str]]:
         """Library, version and name of each import that asks for a version."""
-        versions = {}
+        return ((i.library, i.version, i.name) for i in self.imports() if i.library and i.version)
+
+    def version_needs(self) -> list[VersionNeed]:
+        return list(self._needs.values())
+
+    def versions(self) -> list[str]:
+        """The symbol versions that it defines."""
+        return list(self._versions.values())
+
+    def imports(self) -> list[Import]:
+        """What a library or an object file leaves undefined."""
+        found = []
+        for table in self._of_kind(_DYNSYM) or self._of_kind(_SYMTAB):
+            for index in _positions(self._column(table, "H", 3), bytes(2)):
+                symbol = self._symbol(table, index)
+                if symbol.name and not symbol.local:
+                    need = self._needs.get(self._version_index(index) & ~_OLD_VERSION)
+                    found.append(
+                        Import(symbol.name, symbol.weak, *((need.version, need.library) if need else ()))
+                    )
+        return found
+
+    def relocated(self, names: Collection[str]) -> set[str]:
+        """Those of these imports that the dynamic linker has to bind. It ignores the others."""
+        used: set[int] = set()
+        for section in self._of_kind(_RELA):
+            if section.link < len(self._sections) and self._sections[section.link].kind == _DYNSYM:
+                used.update(memoryview(self._column(section, "I", 3)).cast("I"))
+        return {
+            name
+            for table in self._of_kind(_DYNSYM)
+            for index in _positions(self._column(table, "H", 3), bytes(2))
+            if index in used and (name := self._symbol(table, index).name) in names
+        }
+
+    def exports(self, name: str, version: str | None = None) -> bool:
+        """Whether a reference from another file would bind to a symbol of this one."""
+        for table, index in self._entries(name):
+            symbol = self._symbol(table, index)
+            if symbol.name != name or not symbol.defined or symbol.local:
+                continue
+            if table.kind == _SYMTAB:  # within one link, visibility does not count
+                return True
+            if not symbol.hidden and self._has_version(index, version):
+                return True
+        return False
+
+    def exports_containing(self, fragment: str) -> Iterator[str]:
+        for table in self._of_kind(_DYNSYM) or self._of_kind(_SYMTAB):
+            strings = self._strings_of(table)
+            for position in self._occurrences(strings, os.fsencode(fragment)):
+                start = self._data.rfind(b"\0", strings.offset, position) + 1 or strings.offset
+                name = self._string(table, start - strings.offset)
+                # The linker stores a name that ends another only once.
+                for spelling in dict.fromkeys((name, name[max(name.find("_Z"), 0) :])):
+                    if fragment in spelling and self.exports(spelling):
+                        yield spelling
+
+    def definitions(self, names: Collection[str]) -> set[str]:
+        """Those of `names` that the full symbol table defines, exported or not. Empty if it is stripped."""
+        found = set()
+        for table in self._of_kind(_SYMTAB):
+            strings, offsets = self._strings_of(table), self._column(table, "I", 0)
+            wanted = {os.fsencode(name) for name in names}
+            if len(wanted) <= _FEW_NAMES:
+                starts = [start for name in wanted for start in self._occurrences(strings, name + b"\0")]
+                words = ((start - strings.offset).to_bytes(8, "little")[:4] for start in starts)
+                indices = [index for word in words for index in _positions(offsets, word)]
+            else:
+                data, starts = self._data, [strings.offset + at for at in memoryview(offsets).cast("I")]
+                indices = [i for i, at in enumerate(starts) if data[at : data.find(b"\0", at)] in wanted]
+            found |= {symbol.name for i in indices if (symbol := self._symbol(table, i)).defined}
+            # A framework's table is 100 MB, which would otherwise stay resident.
+            self._data.madvise(mmap.MADV_DONTNEED)
+        return found
+
+    def _entries(self, name: str) -> list[tuple[_Section, int]]:
+        """The symbols that may have this name."""
+        if not self._hash_table:
+            return self._index.get(name, [])
+        table, buckets, bucket_count, chains = self._hash_table
+        code, entries = _gnu_hash(name), []
+        try:
+            (index,) = _WORD.unpack_from(self._data, buckets + code % bucket_count * 4)
+            while index:
+                (other,) = _WORD.unpack_from(self._data, chains + index * 4)
+                if other | 1 == code | 1:
+                    entries.append((table, index))
+                index = 0 if other & 1 else index + 1
+        except struct.error:
+            raise ElfError("is damaged") from None
+        return entries
+
+    @cached_property
+    def _hash_table(self) -> tuple[_Section, int, int, int] | None:
+        for section, table in zip(self._of_kind(_GNU_HASH), self._of_kind(_DYNSYM), strict=False):
+            bucket_count, first, filter_words = struct.unpack("<III", self._bytes(section.offset, 12))
+            buckets = section.offset + 16 + filter_words * 8
+            if bucket_count:
+                return table, buckets, bucket_count, buckets + (bucket_count - first) * 4
+        return None
+
+    @cached_property
+    def _index(self) -> dict[str, list[tuple[_Section, int]]]:
+        """For object files, and for libraries without a GNU hash table."""
+        index: dict[str, list[tuple[_Section, int]]] = {}
+        for table in self._of_kind(_DYNSYM) or self._of_kind(_SYMTAB):
+            for number, row in enumerate(self._rows(table, _SYMBOL.format)):
+                index.setdefault(self._string(table, row[0]), []).append((table, number))
+        return index
+
+    def _has_version(self, index: int, wanted: str | None) -> bool:
+        """As glibc decides it."""
+        number = self._version_index(index)
+        plain, old = number & ~_OLD_VERSION, number & _OLD_VERSION
+        if wanted is None:
+            return plain <= 2 or not old
+        return self._versions.get(plain) == wanted or number <= 1
+
+    def _version_index(self, index: int) -> int:
+        for section in self._version_tables:
+            return int.from_bytes(self._bytes(section.offset + index * 2, 2), "little")
+        return 1
+
+    @cached_property
+    def _version_tables(self) -> list[_Section]:
+        return self._of_kind(_VERSYM)
+
+    @cached_property
+    def _needs(self) -> dict[int, VersionNeed]:
+        needs = {}
         for section in self._of_kind(_VERNEED):
-            offset = section.offset
-            for _ in range(section.info):
-                count, library, first, following = struct.unpack("<2xHIII", self._bytes(offset, 16))
-                item = offset + first
-                for _ in range(count):
-                    index, name, step = struct.unpack("<6xHII", self._bytes(item, 16))
-                    versions[index] = (self._string(section, library), self._string(section, name))
-                    item += step
-                offset += following
-        for section in self._of_kind(_VERSYM):
-            for (index,), symbol in zip(self._rows(section, "<H"), self.dynamic_symbols(), strict=False):
-                if index in versions and not symbol.defined:
-                    yield (*versions[index], symbol.name)
+            for offset, (library, first) in self._chain(section.offset, "<4xIII"):
+                for _, (flags, index, name) in self._chain(offset + first, "<4xHHII"):
+                    names = self._string(section, library), self._string(section, name)
+                    needs[index & ~_OLD_VERSION] = VersionNeed(*names, weak=bool(flags & 2))
+        return needs
+
+    @cached_property
+    def _versions(self) -> dict[int, str]:
+        return {
+            index: self._string(section, _WORD.unpack(self._bytes(offset + first, 4))[0])
+            for section in self._of_kind(_VERDEF)
+            for offset, (index, first) in self._chain(section.offset, "<4xH6xII")
+        }
+
+    def _chain(self, offset: int, layout: str) -> Iterator[tuple[int, list[int]]]:
+        """Records whose last field is the distance to the next."""
+        step = 1
+        while step:
+            *fields, step = struct.unpack(layout, self._bytes(offset, struct.calcsize(layout)))
+            yield offset, fields
+            offset += step
 
     def _symbols(self, kind: int) -> list[Symbol]:
         return [
-            Symbol(self._string(table, name), index != 0, info >> 4 == 0, info >> 4 == 2, other & 3 in (1, 2),
-                   info & 15 in (2, 10))
+            _make_symbol(self._string(table, name), info, other, index)
             for table in self._of_kind(kind)
-            for name, info, other, index in self._rows(table, "<IBBH16x")
-        ]  # fmt: skip
+            for name, info, other, index in self._rows(table, _SYMBOL.format)
+        ]
+
+    def _symbol(self, table: _Section, index: int) -> Symbol:
+        name, info, other, section = _SYMBOL.unpack(self._bytes(table.offset + index * 24, 24))
+        return _make_symbol(self._string(table, name), info, other, section)
+
+    def _column(self, table: _Section, code: Literal["H", "I"], position: int) -> bytes:
+        """One field of each 24-byte row, without a Python object per row."""
+        rows = memoryview(self._bytes(table.offset, table.size - table.size % 24)).cast(code)
+        return rows[position :: 24 // rows.itemsize].tobytes()
+
+    def _occurrences(self, section: _Section, text: bytes) -> Iterator[int]:
+        position, end = section.offset - 1, section.offset + section.size
+        while (position := self._data.find(text, position + 1, end)) >= 0:
+            yield position
+
+    @cached_property
+    def _dynamic(self) -> list[tuple[_Section, int, int]]:
+        entries = ((s, tag, value) for s in self._of_kind(_DYNAMIC) for tag, value in self._rows(s, "<qQ"))
+        return list(itertools.takewhile(lambda entry: entry[1], entries))
+
+    def _has_flag(self, flag: int) -> bool:
+        return any(tag == _FLAGS_1 and value & flag for _, tag, value in self._dynamic)
+
+    def _sections_from_segments(self, rows: bytes) -> list[_Section]:
+        """The dynamic linker needs no section table, so some tools strip it."""
+        segments = list(struct.iter_unpack("<I4xQQ8xQ16x", rows))
+        if any(offset + size > len(self._data) for _, offset, _, size in segments):
+            raise ElfError("is truncated")
+        dynamic = [_Section(_DYNAMIC, offset, size, 0, 0) for kind, offset, _, size in segments if kind == 2]
+        tags = {tag: value for section in dynamic for tag, value in self._rows(section, "<qQ")}
+
+        def at(kind: int, tag: int, size: int = 0, link: int = 0) -> list[_Section]:
+            return [
+                _Section(kind, offset + tags[tag] - address, size, link, 0)
+                for segment, offset, address, length in segments
+                if segment == 1 and 0 <= tags.get(tag, -1) - address < length
+            ][:1]
+
+        # The tags: 2 PLTRELSZ, 4 HASH, 5 STRTAB, 6 SYMTAB, 7 RELA, 8 RELASZ, 10 STRSZ, 23 JMPREL.
+        relocations = at(_RELA, 7, tags.get(8, 0), 1) + at(_RELA, 23, tags.get(2, 0), 1)
+        hashes = at(_GNU_HASH, 0x6FFFFEF5)
+        # No tag gives the number of symbols: it is past the last that anything refers to.
+        counts = [max(memoryview(self._column(r, "I", 3)).cast("I"), default=0) + 1 for r in relocations]
+        counts += [_WORD.unpack(self._bytes(section.offset + 4, 4))[0] for section in at(0, 4)]
+        counts += [self._hashed_count(section.offset) for section in hashes]
+        tables = at(_STRTAB, 5, tags.get(10, 0)) + at(_DYNSYM, 6, max(counts, default=0) * 24)
+        versions = at(_VERSYM, 0x6FFFFFF0) + at(_VERDEF, 0x6FFFFFFC) + at(_VERNEED, 0x6FFFFFFE)
+        return [*tables, *dynamic, *relocations, *hashes, *versions] if len(tables) == 2 else []
+
+    def _hashed_count(self, offset: int) -> int:
+        bucket_count, first, filter_words = struct.unpack("<III", self._bytes(offset, 12))
+        buckets = offset + 16 + filter_words * 8
+        last = max(memoryview(self._bytes(buckets, bucket_count * 4)).cast("I"), default=0)
+        while last and not self._bytes(buckets + (bucket_count + last - first) * 4, 1)[0] & 1:
+            last += 1
+        return last + 1
 
     def _dynamic_strings(self, wanted: int) -> list[str]:
-        return [
-            self._string(section, value)
-            for section in self._of_kind(_DYNAMIC)
-            for tag, value in self._rows(section, "<qQ")
-            if tag == wanted
-        ]
+        return [self._string(section, value) for section, tag, value in self._dynamic if tag == wanted]
 
     def _of_kind(self, kind: int) -> list[_Section]:
         return [section for section in self._sections if section.kind == kind]
@@ -114,13 +356,42 @@ class ElfFile:
         whole = section.size - section.size % struct.calcsize(layout)
         return struct.iter_unpack(layout, self._bytes(section.offset, whole))
 
-    def _string(self, user: _Section, offset: int) -> str:
-        if user.link >= len(self._sections):
+    def _strings_of(self, user: _Section) -> _Section:
+        strings = self._sections[user.link] if user.link < len(self._sections) else None
+        if not strings or strings.offset + strings.size > len(self._data):
             raise ElfError("is damaged")
-        start = self._sections[user.link].offset + offset
+        return strings
+
+    def _string(self, user: _Section, offset: int) -> str:
+        strings = self._strings_of(user)
+        if offset > strings.size:
+            raise ElfError("is damaged")
+        start = strings.offset + offset
         return os.fsdecode(self._data[start : self._data.find(b"\0", start)])
 
     def _bytes(self, offset: int, size: int) -> bytes:
-        if offset + size > len(self._data):
+        if offset < 0 or offset + size > len(self._data):
             raise ElfError("is truncated")
         return self._data[offset : offset + size]
+
+
+def _make_symbol(name: str, info: int, other: int, section: int) -> Symbol:
+    return Symbol(
+        name, section != 0, info >> 4 == 0, info >> 4 == 2, other & 3 in (1, 2), info & 15 in (2, 10)
+    )
+
+
+def _positions(column: bytes, value: bytes) -> Iterator[int]:
+    """The rows of a packed column that hold `value`."""
+    at = -1
+    while (at := column.find(value, at + 1)) >= 0:
+        if at % len(value) == 0:
+            yield at // len(value)
+
+
+@lru_cache(maxsize=4096)
+def _gnu_hash(name: str) -> int:
+    code = 5381
+    for byte in os.fsencode(name):
+        code = (code * 33 + byte) & 0xFFFFFFFF
+    return code

@@ -1,0 +1,33 @@
+"""Says why a library does not link or load, without running any of its code. Nothing here prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+_SHOWN_IN_AN_EXCEPTION = 8
+
+
+def explain_load(path: str, message: str) -> str:
+    """What to add to the dynamic linker's `message`: nothing, or lines that each follow a newline."""
+    try:
+        from opkiln._audit import library, wording
+        from opkiln._audit.environment import Environment
+
+        with Environment() as environment:
+            findings = library.after_failure(path, message, environment)
+        return wording.appendix(findings, _SHOWN_IN_AN_EXCEPTION, path)
+    except Exception:  # a failed diagnosis must not hide the error that it is about
+        return ""
+
+
+def explain_link(objects: Sequence[str], read: Sequence[str], output: str) -> str:
+    """The same for the `output` of a linker, which was given `objects` and also `read` other files."""
+    try:
+        from opkiln._audit import link, wording
+        from opkiln._audit.environment import Environment
+
+        with Environment() as environment:
+            findings = link.after_failure(objects, read, output, environment)
+        return wording.appendix(findings, _SHOWN_IN_AN_EXCEPTION)
+    except Exception:
+        return ""

@@ -1,0 +1,41 @@
+"""What an audit gives back. `wording` has the sentences."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from opkiln._errors import OpkilnError
+
+
+class AuditError(OpkilnError):
+    """The input cannot be audited. The message is one line."""
+
+
+class Finding(NamedTuple):
+    case: str
+    """The verdict, and after a dot the circumstance that decides the remedy: "hidden.framework"."""
+    subject: str
+    """A symbol as it is in the file, a library's name, or a folder."""
+    user: str
+    """The file that needs the subject, or the place that declares it."""
+    holder: str = ""
+    """The file in which the evidence was found."""
+    others: tuple[str, ...] = ()
+    """Symbols, files or places that bear on it."""
+    detail: str = ""
+    framework: str = ""
+    loaded: bool = False
+    """Whether the holder is in this process already."""
+
+    @property
+    def verdict(self) -> str:
+        return self.case.partition(".")[0]
+
+
+class Report(NamedTuple):
+    libraries: list[str]
+    problems: list[Finding]
+    """Each keeps a library from loading."""
+    warnings: list[Finding]
+    frameworks: list[str]
+    """To be imported first."""

@@ -1,0 +1,56 @@
+"""What lets a library load today, and makes trouble later."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+
+from opkiln._audit.findings import Finding
+from opkiln._audit.scope import Module
+
+# Runtimes are known by what they define, since wheels rename their copies and some link them statically.
+_RUNTIMES = {
+    "openmp": ("omp_get_num_threads", "GOMP_barrier"),
+    "cuda": ("cudaGetLastError", "__cudaRegisterFatBinary"),
+}
+_BUILD_FOLDER = re.compile(
+    r"_?(sk)?build([-_.].*)?|cmake-build-.*|bazel-.*|pip-(build|req|install|wheel)-.*|conda-bld"
+)
+_BUILD_FILES = ("CMakeCache.txt", "build.ninja", "config.status")
+_INSTALLED = ("/usr/", "/lib/", "/lib64/", "/opt/")
+
+
+def second_runtimes(modules: Sequence[Module], brought: Sequence[Module]) -> Iterator[Finding]:
+    """The mix that a framework has `brought` along by itself is not the library's doing."""
+    root = modules[0]
+    for kind, marks in _RUNTIMES.items():
+        copies = [m for m in dict.fromkeys([*brought, *modules]) if all(map(m.file.exports, marks))]
+        if copies and root not in (*copies, *brought) and len(root.file.definitions(marks)) == len(marks):
+            copies.append(root)
+        added = [module for module in copies if module not in brought]
+        if added and len(copies) > 1:
+            others = tuple(module.path for module in copies if module is not added[-1])
+            yield Finding(
+                f"second-runtime.{kind}", os.path.basename(added[-1].path), root.path, added[-1].path, others
+            )
+
+
+def run_paths(module: Module) -> Iterator[Finding]:
+    for entry in dict.fromkeys(module.file.runpath() or module.file.rpath()):
+        if entry.startswith(("$ORIGIN", "${ORIGIN}")):
+            continue
+        if not entry.startswith("/"):
+            yield Finding("run-path.relative", entry or ".", module.path)
+        elif _is_build_folder(os.path.normpath(entry)):
+            yield Finding("run-path", entry, module.path)
+        elif not os.path.isdir(entry) and not f"{entry}/".startswith(_INSTALLED):
+            yield Finding("run-path.gone", entry, module.path)
+
+
+def _is_build_folder(folder: str) -> bool:
+    if f"{folder}/".startswith((f"{sys.prefix}/", f"{sys.base_prefix}/")) and os.path.isdir(folder):
+        return False
+    nearby = (f"{each}/{name}" for each in (folder, os.path.dirname(folder)) for name in _BUILD_FILES)
+    return any(map(_BUILD_FOLDER.fullmatch, folder.split("/"))) or any(map(os.path.exists, nearby))

@@ -1,0 +1,83 @@
+"""Why a link failed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from opkiln._audit import names
+from opkiln._audit.environment import Environment
+from opkiln._audit.findings import Finding
+from opkiln._audit.library import gpu_half_of
+from opkiln._audit.symbols import Holder, judge
+from opkiln._host.archive import Archive
+from opkiln._host.elf import ElfFile
+
+# GNU ld and gold quote the name; lld and mold end the line with it.
+_UNDEFINED = re.compile(
+    r"(?:undefined references? to|hidden symbol|undefined (?:protected )?symbol) [`'](.+?)'"
+    r"|undefined (?:hidden |protected )?symbol: (.+)"
+)
+_NO_LIBRARY = re.compile(r"(?:cannot find|unable to find library) -l([^\s:]+|:[^\s:]+)")
+
+
+def after_failure(
+    objects: Sequence[str], read: Sequence[str], output: str, environment: Environment
+) -> list[Finding]:
+    findings = [
+        f for name in dict.fromkeys(_NO_LIBRARY.findall(output)) for f in _no_library(name, environment)
+    ]
+    reported = dict.fromkeys(
+        (quoted or bare).partition("@")[0] for quoted, bare in _UNDEFINED.findall(output)
+    )
+    if not reported:
+        return findings
+    holders = list(_holders(objects, read, environment))
+    missing = _as_symbols(list(reported), holders)
+    for symbol, user in list(missing.items()):
+        if holder := next((each for each in holders if each.file.exports(symbol)), None):
+            case = "not-linked.order" if isinstance(holder.file, Archive) else "hidden.reference"
+            findings.append(Finding(case, symbol, user, holder.label))
+            del missing[symbol]
+    shared = (holder.file.path for holder in holders if not holder.own)
+    return findings + judge(missing, holders, environment, list(dict.fromkeys(map(os.path.dirname, shared))))
+
+
+def _holders(objects: Sequence[str], read: Sequence[str], environment: Environment) -> Iterator[Holder]:
+    for path in dict.fromkeys([*objects, *read]):
+        if file := environment.open(path):
+            label = file.source_name() or os.path.normpath(path)
+            yield Holder(file, label, path in objects, environment.framework_of(path))
+        else:
+            with contextlib.suppress(OSError):
+                yield Holder(Archive(path), os.path.normpath(path), own=False)
+
+
+def _as_symbols(reported: Sequence[str], holders: Sequence[Holder]) -> dict[str, str]:
+    """The linker has demangled the names, so the symbols are looked for among those that its inputs use."""
+    left, found = {_comparable(name): name for name in reported}, {}
+    for holder in holders:
+        for item in holder.file.imports() if left and isinstance(holder.file, ElfFile) else ():
+            spellings = (item.name, _comparable(names.readable(item.name)))
+            if any([left.pop(spelling, None) for spelling in spellings]):  # noqa: C419
+                found[item.name] = holder.label
+    # Archive members and bitcode show no imports, but a name that was left as it is needs no mapping.
+    return found | {name: "an input of the link" for name in left.values() if name.isidentifier()}
+
+
+def _comparable(name: str) -> str:
+    return names.shortened(name).replace(" ", "")
+
+
+def _no_library(name: str, environment: Environment) -> list[Finding]:
+    file_name = name[1:] if name.startswith(":") else f"lib{name}.so"
+    if title := gpu_half_of(file_name, environment):
+        return [Finding("cuda", file_name, "the link", others=(file_name,), framework=title)]
+    for path in environment.all_libraries([]):
+        if f"{os.path.basename(path)}.".startswith(f"{file_name}.") and environment.open(path):
+            return [
+                Finding("not-found.link", file_name, "the link", path, detail=f":{os.path.basename(path)}")
+            ]
+    return []

@@ -1,0 +1,106 @@
+"""`opkiln audit FILE [--headers PATH]`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from opkiln._cli.output import add_report, report
+
+if TYPE_CHECKING:
+    from opkiln._cli.output import Commands
+
+
+def add_to(commands: Commands) -> None:
+    parser = add_report(
+        commands, "audit", "say whether a library or wheel would load here, and why not", _audit
+    )
+    parser.add_argument(
+        "file", metavar="FILE", help="a shared library, or a wheel of up to 4 GiB; none of it is run"
+    )
+    group = parser.add_argument_group("checking a library's exports instead")
+    group.add_argument(
+        "--headers",
+        action="append",
+        metavar="PATH",
+        help="a folder of headers, or one header, whose exported functions must all be in the library",
+    )
+    group.add_argument(
+        "-I", action="append", default=[], dest="include_dirs", metavar="DIR", help="as for a compiler"
+    )
+    group.add_argument(
+        "-D", action="append", default=[], dest="defines", metavar="NAME[=VALUE]", help="likewise"
+    )
+    group.add_argument("--std", metavar="STANDARD", help="such as c11 or c++17; the default is gnu++20")
+    parser.set_defaults(misuse=parser.error)
+
+
+def _audit(arguments: argparse.Namespace) -> int:
+    from opkiln._audit.library import unreadable
+    from opkiln._host.elf import ElfError
+
+    if arguments.headers and arguments.file.endswith(".whl"):
+        arguments.misuse("--headers takes a library, not a wheel")
+    if not arguments.headers and (arguments.include_dirs or arguments.defines or arguments.std):
+        arguments.misuse("-I, -D and --std go with --headers")
+    try:
+        return _exports(arguments) if arguments.headers else _loading(arguments)
+    except ElfError as error:
+        raise unreadable(arguments.file, error) from None
+
+
+def _loading(arguments: argparse.Namespace) -> int:
+    from opkiln._audit import library
+    from opkiln._audit.environment import Environment
+
+    path, environment = arguments.file, Environment()
+    if path.endswith(".whl") and os.path.isfile(path):
+        from opkiln._audit import wheel
+
+        found, about = wheel.audit(path, environment), ""
+        count = f" ({len(found.libraries)} shared {'library' if len(found.libraries) == 1 else 'libraries'})"
+    else:
+        with library.require_library(path, path), environment:
+            found = library.audit(path, environment)
+        about, count = found.libraries[0], ""
+    after = f", after importing {' and '.join(found.frameworks)}" if found.frameworks else ""
+    outcome = (
+        f"will not load here: {len(found.problems)} problem(s)" if found.problems else f"loads here{after}"
+    )
+    data: dict[str, object] = {"file": path, "loads": not found.problems, **found._asdict()}
+    lines = []
+    if found.problems or found.warnings:
+        from opkiln._audit import wording
+
+        data["problems"] = list(map(wording.as_data, found.problems))
+        data["warnings"] = list(map(wording.as_data, found.warnings))
+        lines = [*wording.lines(found.problems, about), *wording.lines(found.warnings, about, "Warning: ")]
+    report(arguments, data, [*lines, f"{path}{count} {outcome}"])
+    return 1 if found.problems else 0
+
+
+def _exports(arguments: argparse.Namespace) -> int:
+    from opkiln._audit import exports, headers, library, wording
+    from opkiln._audit.environment import Environment
+
+    path, environment = arguments.file, Environment()
+    options = headers.Options(arguments.include_dirs, arguments.defines, arguments.std)
+    with library.require_library(path, path) as file:
+        found = exports.check(file, arguments.headers, options, environment)
+    lines = wording.lines(found.missing)
+    if found.unparsed:
+        lines += [
+            "Headers that do not parse:",
+            *(f"  {name}\n    {why}" for name, why in found.unparsed.items()),
+        ]
+        lines.append("  Give the -I, -D and --std that they need, or name only the other headers.")
+    which = "declare as exported" if found.marked else "declare (they mark none as exported)"
+    exported = found.checked - len(found.missing)
+    lines.append(f"{path} exports {exported} of the {found.checked} functions that the headers {which}")
+    report(
+        arguments,
+        {"file": path, **found._asdict(), "missing": list(map(wording.as_data, found.missing))},
+        lines,
+    )
+    return 1 if found.missing or found.unparsed else 0
