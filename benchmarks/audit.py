@@ -1,5 +1,6 @@
 """`opkiln audit` of an extension against libtorch, beside `ldd -r | c++filt`."""
 
+import compileall
 import importlib.util
 import os
 import shutil
@@ -10,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import opkiln
 from benchmarks.common import environment, heading, measure, show
 
 RUNS = 15
@@ -58,6 +60,7 @@ def forget_torch():
 
 
 def main():
+    compileall.compile_dir(os.path.dirname(opkiln.__file__), quiet=1)  # as pip does when it installs
     with tempfile.TemporaryDirectory() as scratch:
         variables = environment(scratch)
         cases = list(zip(("that loads", "with a stale symbol"), build(scratch), (0, 1), strict=True))

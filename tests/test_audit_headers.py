@@ -1,6 +1,7 @@
 """`opkiln audit LIBRARY --headers PATH`."""
 
 import re
+import subprocess
 import sys
 
 import pytest
@@ -150,3 +151,14 @@ def test_torch_exports_all_of_its_cpu_functions():
 
     assert report["checked"] > declared > 1000
     assert report["missing"] == []
+
+
+def test_the_meta_functions_that_torch_hides_are_listed_and_nm_agrees():
+    library = TORCH / "libtorch_cpu.so"
+    table = subprocess.run(["nm", "--no-sort", library], capture_output=True, check=True).stdout
+    local = {name.decode() for name in re.findall(rb" t (_ZN2at4meta\w+)\n", table)}
+
+    report = audit(library, "--headers", TORCH.parent / "include" / "ATen" / "MetaFunctions.h")
+
+    assert {each["verdict"] for each in report["missing"]} == {"hidden"}
+    assert {each["subject"] for each in report["missing"]} <= local

@@ -80,15 +80,11 @@ class Environment:
             folders += [f"{vendor}/{name}/lib" for name in _listing(vendor)]
         return folders
 
-    def all_libraries(self, near: Iterable[str]) -> list[str]:
+    def all_libraries(self) -> list[str]:
         """Every library that could have been linked, the likelier first."""
-        folders = [*near, *(folder for each in self.frameworks for folder in each.folders)]
+        folders = [folder for each in self.frameworks for folder in each.folders]
         paths = libraries_in([*folders, *self.library_path, *self.prefix_folders()])
-        paths += [*(path for listed in self.cache.values() for path in listed), *self.loaded]
-        distinct: dict[str, str] = {}
-        for path in paths:
-            distinct.setdefault(os.path.realpath(path), path)
-        return list(distinct.values())
+        return [*paths, *(path for listed in self.cache.values() for path in listed), *self.loaded]
 
 
 def open_native(path: str) -> ElfFile | None:

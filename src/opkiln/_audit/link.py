@@ -75,7 +75,7 @@ def _no_library(name: str, environment: Environment) -> list[Finding]:
     file_name = name[1:] if name.startswith(":") else f"lib{name}.so"
     if title := gpu_half_of(file_name, environment):
         return [Finding("cuda", file_name, "the link", others=(file_name,), framework=title)]
-    for path in environment.all_libraries([]):
+    for path in environment.all_libraries():
         if f"{os.path.basename(path)}.".startswith(f"{file_name}.") and environment.open(path):
             return [
                 Finding("not-found.link", file_name, "the link", path, detail=f":{os.path.basename(path)}")

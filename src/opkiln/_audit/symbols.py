@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from opkiln._audit import names
-from opkiln._audit.environment import Environment, Installed, open_native
+from opkiln._audit.environment import Environment, Installed, libraries_in, open_native
 from opkiln._audit.findings import Finding
 from opkiln._host.elf import ElfError
 
@@ -52,35 +52,55 @@ def judge(
     """
     if not missing:
         return []
-    linked = {os.path.realpath(holder.file.path) for holder in holders}
-    candidates = [] if near is None else environment.all_libraries(near)
-    exporters = _exporters(missing, [path for path in candidates if os.path.realpath(path) not in linked])
+    blanks = [Finding("", symbol, user) for symbol, user in missing.items()]
+    related = {blank.subject: _by_relatives(blank, holders) for blank in blanks}
+    exporters: dict[str, str] = {}
+    if near is not None:
+        seen = {_identity(holder.file.path) for holder in holders}
+        kin = [folder for holder in holders if holder.framework for folder in holder.framework.folders]
+        exporters = _exporters(missing, libraries_in(dict.fromkeys([*near, *kin])), seen)
+        # A name that is a framework's will be in none of the machine's hundreds of other libraries.
+        rest = [
+            name
+            for name, found in related.items()
+            if name not in exporters and not (found and found.framework)
+        ]
+        exporters |= _exporters(rest, environment.all_libraries() if rest else [], seen)
     private = _private_definitions(missing, holders)
-    findings = []
-    for symbol, user in missing.items():
-        blank = Finding("", symbol, user)
-        # A system library may export any plain C name by chance, so what the user's code says comes first.
-        own = [holder for holder in holders if holder.own]
-        findings.append(
-            _hidden(blank, private.get(symbol), own_only=True)
-            or _other_linkage(blank, own)
-            or _not_linked(blank, exporters.get(symbol), holders, environment)
-            or _hidden(blank, private.get(symbol), own_only=False)
-            or _by_relatives(blank, holders)
-            or _other_linkage(blank, holders)
-            or _absent(blank, holders)
-        )
-    return findings
+    # Another library may have any plain C name by chance, so what the user's code says comes first.
+    own = [holder for holder in holders if holder.own]
+    return [
+        _hidden(blank, private.get(blank.subject), own_only=True)
+        or _other_linkage(blank, own)
+        or _not_linked(blank, exporters.get(blank.subject), holders, environment)
+        or _hidden(blank, private.get(blank.subject), own_only=False)
+        or related[blank.subject]
+        or _other_linkage(blank, holders)
+        or _absent(blank, holders)
+        for blank in blanks
+    ]
 
 
-def _exporters(symbols: Collection[str], paths: Sequence[str]) -> dict[str, str]:
+def _exporters(symbols: Collection[str], paths: Sequence[str], seen: set[object]) -> dict[str, str]:
+    """The first of the libraries that exports each symbol. Those read are added to `seen`."""
     found: dict[str, str] = {}
     for path in paths:
-        if len(found) < len(symbols) and (file := open_native(path)):
+        if len(found) == len(symbols) or (identity := _identity(path)) in seen:
+            continue
+        seen.add(identity)
+        if file := open_native(path):
             with file, contextlib.suppress(ElfError):
-                if file.is_library():
-                    found |= {name: path for name in symbols if name not in found and file.exports(name)}
+                here = [name for name in symbols if name not in found and file.exports(name)]
+                found |= dict.fromkeys(here if here and file.is_library() else (), path)
     return found
+
+
+def _identity(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def _private_definitions(
@@ -184,7 +204,8 @@ def _untagged(symbol: str, holder: Holder) -> list[str]:
 
 
 def _likeness(one: str, other: str) -> float:
-    return difflib.SequenceMatcher(None, re.findall(r"\w+", one), re.findall(r"\w+", other)).ratio()
+    words, other_words = Counter(re.findall(r"\w+", one)), Counter(re.findall(r"\w+", other))
+    return (words & other_words).total() / (words | other_words).total()
 
 
 def _other_linkage(blank: Finding, holders: Sequence[Holder]) -> Finding | None:

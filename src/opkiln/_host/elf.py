@@ -191,14 +191,16 @@ class ElfFile:
         """Those of `names` that the full symbol table defines, exported or not. Empty if it is stripped."""
         found = set()
         for table in self._of_kind(_SYMTAB):
-            strings, offsets = self._strings_of(table), self._column(table, "I", 0)
+            strings = self._strings_of(table)
             wanted = {os.fsencode(name) for name in names}
             if len(wanted) <= _FEW_NAMES:
                 starts = [start for name in wanted for start in self._occurrences(strings, name + b"\0")]
                 words = ((start - strings.offset).to_bytes(8, "little")[:4] for start in starts)
+                offsets = self._column(table, "I", 0) if starts else b""
                 indices = [index for word in words for index in _positions(offsets, word)]
             else:
-                data, starts = self._data, [strings.offset + at for at in memoryview(offsets).cast("I")]
+                data, offsets = self._data, self._column(table, "I", 0)
+                starts = [strings.offset + at for at in memoryview(offsets).cast("I")]
                 indices = [i for i, at in enumerate(starts) if data[at : data.find(b"\0", at)] in wanted]
             found |= {symbol.name for i in indices if (symbol := self._symbol(table, i)).defined}
             # A framework's table is 100 MB, which would otherwise stay resident.
