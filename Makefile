@@ -25,7 +25,11 @@ corpus: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.torch_load
 	$(BIN)/python -m benchmarks.paddle_load
+	$(BIN)/python -m benchmarks.setup_py
 	$(BIN)/python -m benchmarks.cache_scale
+	$(BIN)/python -m benchmarks.audit
+	$(BIN)/python -m benchmarks.cuda_compile
+	$(BIN)/python -m benchmarks.cpu_levels
 
 $(VENV)/.demo: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,7 @@
 """Real packages, unchanged."""
 
+import shutil
+
 import pytest
 
 import opkiln
@@ -55,45 +57,85 @@ def test_deepspeeds_cpu_adam_steps_like_adamw_under_run(project):
         assert project.compiled() == expected
 
 
-def test_torch_scatters_operators_agree_with_scatter_reduce(project):
+SCATTERS_LIKE_TORCH = """
     import torch
+    ops = opkiln.load("scatter", framework="torch", root={root!r}, **{fields!r})
+    values, index = torch.randn(3, 40, generator=torch.manual_seed(0)), torch.arange(40).remainder(7).expand(3, 40)
+    for name, reduction in dict(sum="sum", mul="prod", mean="mean", min="amin", max="amax").items():
+        result = getattr(ops, f"scatter_{{name}}")(values, index, 1, None, 7)
+        expected = torch.zeros(3, 7).scatter_reduce(1, index, values, reduction, include_self=False)
+        print(torch.allclose(result[0] if name in ("min", "max") else result, expected))
+"""
 
+
+def test_torch_scatters_operators_agree_with_scatter_reduce(project):
     sources = ["csrc/scatter.cpp", "csrc/cpu/scatter_cpu.cpp"]
-    root = corpus.sources("torch-scatter")
-    ops = opkiln.load(
-        "scatter", sources, framework="torch", root=root, defines={"WITH_PYTHON": 1}, cflags=["-O0"]
+    fields = {"sources": sources, "defines": {"WITH_PYTHON": 1}, "cflags": ["-O0"]}
+
+    printed = project.run(
+        SCATTERS_LIKE_TORCH.format(root=str(corpus.sources("torch-scatter")), fields=fields)
     )
 
-    assert_scatters_like_torch(torch, ops)
+    assert printed.split() == ["True"] * 5
     assert project.compiled() == ["scatter.cpp", "scatter_cpu.cpp"]
 
 
 @pytest.mark.corpus
 def test_torch_scatter_builds_through_its_own_cmakelists(project):
-    import torch
-
     root = corpus.sources("torch-scatter", copy_to=project.folder / "torch-scatter")
     lists = root / "CMakeLists.txt"
     # It asks for C++14, in which torch's headers no longer compile.
     lists.write_text(lists.read_text().replace("CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 20"))
     cmake = {"target": "torchscatter", "options": {"WITH_PYTHON": False, "CMAKE_BUILD_TYPE": "None"}}
 
-    assert_scatters_like_torch(torch, opkiln.load("scatter", framework="torch", root=root, cmake=cmake))
+    printed = project.run(SCATTERS_LIKE_TORCH.format(root=str(root), fields={"cmake": cmake}))
+
+    assert printed.split() == ["True"] * 5
 
 
-def assert_scatters_like_torch(torch, ops):
-    generator = torch.Generator().manual_seed(0)
-    values, index = torch.randn(3, 40, generator=generator), torch.arange(40).remainder(7).expand(3, 40)
-    for name, reduction in {
-        "sum": "sum",
-        "mul": "prod",
-        "mean": "mean",
-        "min": "amin",
-        "max": "amax",
-    }.items():
-        result = getattr(ops, f"scatter_{name}")(values, index, 1, None, 7)
-        expected = torch.zeros(3, 7).scatter_reduce(1, index, values, reduction, include_self=False)
-        torch.testing.assert_close(result[0] if name in ("min", "max") else result, expected)
+def install_under_run(project, package):
+    """Through the package's own setup.py, unchanged."""
+    root, site = corpus.sources(package, copy_to=project.folder / package), project.folder / "site"
+    install = ["install", "--no-build-isolation", "--no-deps", "--target", site, root]
+    done = project.command("run", "-m", "pip", *install, PATH=corpus.path_without_nvcc(), FORCE_ONLY_CPU=1)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert project.cached("libraries/*")
+    return root, site
+
+
+@pytest.mark.corpus
+def test_torchsort_builds_from_its_setup_py_and_passes_its_own_tests(project):
+    root, site = install_under_run(project, "torchsort")
+    shutil.copytree(root / "tests", project.root / "tests")
+    # One test compares with a package that is not on the index.
+    project.write("fast_soft_sort.py", "class pytorch_ops:\n    soft_rank = soft_sort = None")
+
+    printed = project.run(
+        "import sys, pytest; sys.modules['opkiln'] = None; sys.exit(pytest.main(['-q', '-k', 'not original']))",
+        PYTHONPATH=site,
+    )
+
+    assert " passed" in printed.splitlines()[-1]
+
+
+@pytest.mark.corpus
+def test_torch_scatter_builds_from_its_setup_py(project):
+    _, site = install_under_run(project, "torch-scatter")
+
+    # Its sdist has no tests, so this calls one operator of each library.
+    printed = project.run(
+        """
+        import sys; sys.modules["opkiln"] = None
+        import torch, torch_scatter
+        values = torch.tensor([[2, 0, 1, 4, 3]])
+        print(*(part.tolist() for part in torch_scatter.scatter_max(values, torch.tensor([[4, 5, 4, 2, 3]]))))
+        print(torch_scatter.segment_coo(values[0], torch.tensor([0, 0, 1, 1, 1])).tolist())
+        print(torch_scatter.segment_csr(values[0], torch.tensor([0, 3, 5])).tolist())
+        """,
+        PYTHONPATH=site,
+    )
+
+    assert printed.splitlines() == ["[[0, 0, 4, 3, 2, 0]] [[5, 5, 3, 4, 0, 1]]", "[2, 8]", "[3, 7]"]
 
 
 def test_celerite2s_handlers_solve_like_numpy(project):

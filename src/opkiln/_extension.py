@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar, Unpack
 
 from opkiln._errors import DeclarationError
@@ -25,12 +25,18 @@ if TYPE_CHECKING:
         defines: Mapping[str, str | int | float | None]
         cflags: Iterable[str]
         cxxflags: Iterable[str]
+        cudaflags: Iterable[str]
         ldflags: Iterable[str]
         libraries: Iterable[str]
         library_dirs: Iterable[StrPath]
         openmp: bool
+        cuda: str
+        cuda_archs: str | Iterable[str]
+        cpu_variants: Iterable[str]
         cmake: Mapping[str, Any]
         library: StrPath
+        depends: Sequence[Extension]
+        public_headers: Iterable[StrPath]
 
 
 _Hook = TypeVar("_Hook", bound=Callable[[Any], object])
@@ -47,11 +53,27 @@ class Extension:
     ops: Operators
     _handle: Handle
     _siblings: dict[str, Extension]
+    _declared_siblings: Mapping[str, Mapping[str, Any]]
 
     def __init__(
         self, name: str, sources: StrPath | Iterable[StrPath] = (), **fields: Unpack[Fields]
     ) -> None:
-        self._adopt(Handle(_fields.declare(name, {"sources": sources, **fields}, _callers_folder())))
+        self._adopt(_declare(name, {"sources": sources, **fields}, _callers_folder()))
+
+    @classmethod
+    def from_package(cls, package: str, name: str) -> Extension:
+        """The `[extensions.NAME]` table of the opkiln.toml inside an importable package."""
+        from opkiln._spec.toml import file_in_package
+
+        return cls.from_file(file_in_package(package), name)
+
+    @classmethod
+    def from_file(cls, path: StrPath, name: str) -> Extension:
+        """The `[extensions.NAME]` table of an opkiln.toml."""
+        from opkiln._spec.toml import Declarations
+
+        declared = Declarations(os.fspath(path))
+        return _with_handle(Handle(declared.request(name)), declared.specializations.get(name, {}))
 
     def load(self, *, force: bool = False) -> Operators:
         """Loads now, and sees any edit since the last load. `force` compiles again."""
@@ -85,14 +107,20 @@ class Extension:
         """A sibling named `NAME_suffix`, with no hooks. Mappings are merged, other fields replaced."""
         key = repr((suffix, fields))
         if key not in self._siblings:
-            request = self._handle.request
-            declared = _fields.merged(_fields.fields_of(request), fields)
-            sibling = _fields.declare(f"{self.name}_{suffix}", declared, request.root, dict(request.inline))
-            self._siblings.setdefault(key, _with_handle(Handle(sibling)))
+            handle, request = self._handle, self._handle.request
+            declared = _fields.merged(_fields.fields_of(request), self._declared_siblings.get(suffix, {}))
+            sibling = _declare(
+                f"{self.name}_{suffix}", _fields.merged(declared, fields), request.root, dict(request.inline)
+            )
+            family = (request.family or request.name) if sibling.request.public_headers else None
+            sibling.request = sibling.request._replace(package=request.package, family=family)
+            sibling.depends = sibling.depends if "depends" in fields else handle.depends
+            self._siblings.setdefault(key, _with_handle(sibling))
         return self._siblings[key]
 
-    def _adopt(self, handle: Handle) -> None:
-        vars(self).update(name=handle.request.name, ops=handle.ops, _handle=handle, _siblings={})
+    def _adopt(self, handle: Handle, declared_siblings: Mapping[str, Mapping[str, Any]] = {}) -> None:
+        vars(self).update(name=handle.request.name, ops=handle.ops, _handle=handle)
+        vars(self).update(_siblings={}, _declared_siblings=declared_siblings)
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(
@@ -111,7 +139,7 @@ class Extension:
         return f"opkiln.Extension({self.name!r}, framework={self._handle.request.framework!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _with_handle, (self._handle,)
+        return _with_handle, (self._handle, self._declared_siblings)
 
 
 def load(name: str, sources: StrPath | Iterable[StrPath] = (), **fields: Unpack[Fields]) -> Operators:
@@ -119,16 +147,28 @@ def load(name: str, sources: StrPath | Iterable[StrPath] = (), **fields: Unpack[
     return Extension(name, sources, **fields).load()
 
 
-def load_inline(name: str, code: str, **fields: Unpack[Fields]) -> Operators:
-    """Like `load`, from a string of C++."""
-    if not isinstance(code, str):
-        raise DeclarationError(f"extension {name!r}: the code must be a string, not {type(code).__name__}.")
-    return _with_handle(Handle(_fields.declare(name, fields, _callers_folder(), {"main.cpp": code}))).load()
+def load_inline(name: str, code: str, *, cuda_code: str | None = None, **fields: Unpack[Fields]) -> Operators:
+    """Like `load`, from a string of C++ and one of CUDA."""
+    if not isinstance(code, str) or not isinstance(cuda_code, str | None):
+        raise DeclarationError(f"extension {name!r}: 'code' and 'cuda_code' must be strings.")
+    texts = {"main.cpp": code, **({"cuda.cu": cuda_code} if cuda_code else {})}
+    return _with_handle(_declare(name, fields, _callers_folder(), texts)).load()
 
 
-def _with_handle(handle: Handle) -> Extension:
+def _declare(name: str, fields: Mapping[str, Any], root: str, inline: Mapping[str, str] = {}) -> Handle:
+    handles: list[Handle] = []
+    if isinstance(depends := fields.get("depends"), list | tuple):
+        handles = [item._handle for item in depends if isinstance(item, Extension)]
+        fields = {
+            **fields,
+            "depends": [item._handle.request if isinstance(item, Extension) else item for item in depends],
+        }
+    return Handle(_fields.declare(name, fields, root, inline), depends=handles)
+
+
+def _with_handle(handle: Handle, declared_siblings: Mapping[str, Mapping[str, Any]] = {}) -> Extension:
     extension = Extension.__new__(Extension)
-    extension._adopt(handle)
+    extension._adopt(handle, declared_siblings)
     return extension
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opkiln._errors import did_you_mean
@@ -41,8 +41,8 @@ class Operators:
 
 
 class Handle:
-    def __init__(self, request: Request, hooks: Iterable[Hook] = ()) -> None:
-        self.request = request
+    def __init__(self, request: Request, hooks: Iterable[Hook] = (), depends: Sequence[Handle] = ()) -> None:
+        self.request, self.depends = request, depends
         self.ops = Operators(self)
         self.hooks: dict[Hashable, Hook] = {}
         self.loaded: Loaded | None = None
@@ -55,7 +55,7 @@ class Handle:
             self.add_hook(hook)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Handle, (self.request, list(self.hooks.values()))
+        return Handle, (self.request, list(self.hooks.values()), self.depends)
 
     def visible(self) -> Loaded | None:
         """A hook's own thread sees the library before the others do."""
@@ -83,6 +83,8 @@ class Handle:
         from opkiln._settings import read_settings
 
         self._load_begun = True
+        for dependency in self.depends:  # the loader would load their libraries, but it knows no hooks
+            dependency.load(force=False)
         loaded, library = _loader.load(self.request, read_settings(), force)
         if force or loaded is not self.loaded:
             self.origin = library.origin

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from opkiln._cache import digest
+from opkiln._cache.location import readable_stores
 from opkiln._cache.pins import pin_forever
 from opkiln._errors import LoadError
 from opkiln._frameworks.base import Opened
@@ -56,32 +57,39 @@ _by_digest: dict[str, Loaded] = {}
 
 def load(request: Request, settings: Settings, force: bool = False) -> tuple[Loaded, Library]:
     """The library is the one found now. The process may have loaded an equal one from elsewhere."""
+    if request.package and request.package.conflicts:
+        from opkiln._resolve.conflicts import require_no_conflicts
+
+        require_no_conflicts(request.name, request.package)
     resolved = resolve(request, settings, force)
     try:
-        return _open(request, resolved), resolved.library
+        return _open(resolved, settings), resolved.library
     except FileNotFoundError:  # pruned between lookup and use
         resolved = resolve(request, settings)
-        return _open(request, resolved), resolved.library
+        return _open(resolved, settings), resolved.library
 
 
 class _Setting:
-    def __init__(self, resolved: Resolved) -> None:
-        self._store = resolved.store
-        self._key = digest.of_value(["opened", resolved.library.digest])
+    def __init__(self, library: Library, settings: Settings) -> None:
+        self._cache_dir = settings.cache_dir
+        self._key = digest.of_value(["opened", library.digest])
 
     def owner_of(self, claim: str) -> str | None:
         return next((str(other) for other in _by_digest.values() if claim in other.opened.claims), None)
 
     def recall(self) -> Any:
-        return self._store and self._store.read_note(self._key)
+        notes = (store.read_note(self._key) for store in readable_stores(self._cache_dir))
+        return next(filter(None, notes), None)
 
     def remember(self, value: object) -> None:
-        if self._store:
-            self._store.write_note(self._key, value)
+        for store in readable_stores(self._cache_dir):
+            store.write_note(self._key, value)
 
 
-def _open(request: Request, resolved: Resolved) -> Loaded:
-    library, framework, _ = resolved
+def _open(resolved: Resolved, settings: Settings) -> Loaded:
+    request, library, framework, dependencies = resolved
+    for dependency in dependencies:
+        _open(dependency, settings)
     if known := _by_digest.get(library.digest):
         return known
     pin = pin_forever(library.path)
@@ -90,13 +98,13 @@ def _open(request: Request, resolved: Resolved) -> Loaded:
         framework.prepare()
         with lock:
             if library.digest not in _by_digest:
-                _check(request, resolved)
+                _check(resolved)
                 if library.record["companions"]:
                     from opkiln._resolve.companions import with_free_names
 
-                    library = with_free_names(library, resolved.store)
+                    library = with_free_names(library, settings)
                 _by_digest[library.digest] = Loaded(
-                    request, library, framework.open(library, _Setting(resolved))
+                    request, library, framework.open(library, _Setting(library, settings))
                 )
             return _by_digest[library.digest]
     except (LoadError, OSError, ImportError) as error:
@@ -106,10 +114,12 @@ def _open(request: Request, resolved: Resolved) -> Loaded:
         ) from error.__cause__
 
 
-def _check(request: Request, resolved: Resolved) -> None:
-    library, framework, _ = resolved
+def _check(resolved: Resolved) -> None:
+    request, library, framework, _ = resolved
     if reasons := objections(library.record, host_for(library.record, framework.facts)):
-        raise LoadError(f"{'; '.join(reasons)}. Build it for this machine, without flags that ask for more.")
+        raise LoadError(
+            f"{'; '.join(reasons)}. Build it for this machine: check its flags and architectures."
+        )
     claims = set(framework.claims(library))
     for other in _by_digest.values():
         same_extension = (other.request.name, other.request.root) == (request.name, request.root)

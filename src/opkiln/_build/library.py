@@ -13,12 +13,12 @@ from opkiln._build.headers import orders
 from opkiln._build.link import link
 from opkiln._build.objects import Compiled, Unit, cached_object, compile_object
 from opkiln._build.progress import Progress
-from opkiln._build.runner import job_count
-from opkiln._build.workshop import Workshop, scanner_for
+from opkiln._build.runner import share_out
+from opkiln._build.workshop import Workshop, open_workshop, scanner_for
 from opkiln._cache import digest, upkeep
 from opkiln._cache.inputs import Checker, Inputs
 from opkiln._cache.observe import merge
-from opkiln._cache.publish import add_artifact, publish, work_folder
+from opkiln._cache.publish import add_artifact, publish
 from opkiln._cache.store import Store
 from opkiln._job import Job
 from opkiln._toolchain import flags
@@ -39,9 +39,8 @@ def build_library(job: Job, store: Store, force: bool) -> Built:
     name, started = job.request.name, time.time() - _CLOCK_MARGIN_SECONDS
     with (
         Progress(f"building {name}", f"built {name}", plain=job.settings.verbose) as progress,
-        work_folder(store) as work,
+        open_workshop(job, store, force) as shop,
     ):
-        shop = Workshop(job, store, work, force)
         if job.request.cmake:
             from opkiln._build.cmake import build_target
 
@@ -68,6 +67,13 @@ def state_of_sources(job: Job) -> str:
 def _finish(shop: Workshop, files: Sequence[str], described: Record, parts: Sequence[Inputs | None]) -> Built:
     """Publishes `files`, the library first."""
     job, store = shop.job, shop.store
+    described["needs"] = [dependency.library.record["soname"] or "" for dependency in job.dependencies]
+    codes = described["cuda"]["codes"] if described["cuda"] else []
+    described["cuda"] = None
+    if job.cuda and shop.toolkit:
+        described["cuda"] = {"toolkit": shop.toolkit.version, "asked": [*job.cuda.listed], "codes": codes}
+    else:  # without CUDA, it serves the framework's CPU and CUDA builds alike
+        described["facts"].pop("CUDA", None)
     record_path = os.path.join(shop.folder(), RECORD_FILE)
     with open(record_path, "w", encoding="utf-8") as file:
         json.dump(described, file, indent=1)
@@ -77,21 +83,19 @@ def _finish(shop: Workshop, files: Sequence[str], described: Record, parts: Sequ
     ]
     inputs = merge(known) if all(parts) else None
     contents, name = [*files, record_path], job.request.name
-    if inputs and not any(Checker(job.anchors).changes(inputs)):
+    current = inputs is not None and not any(Checker(job.anchors).changes(inputs))
+    if inputs and current:
         data = {"record": described, "request": job.description}
-        artifact, current = (
-            publish(store, job.key, inputs, "libraries", name, contents, data)["artifact"],
-            True,
-        )
+        artifact = publish(store, job.key, inputs, "libraries", name, contents, data, codes)["artifact"]
     else:
-        artifact, current = add_artifact(store, "libraries", name, contents)[0], False
+        artifact = add_artifact(store, "libraries", name, contents)[0]
     path = store.path(artifact, described["file"])
     return Built(Library(path, os.path.basename(artifact), described, "build"), current)
 
 
 def _from_sources(shop: Workshop, progress: Progress) -> Built:
     job, request = shop.job, shop.job.request
-    sources = [*job.sources, *(_write_inline(shop, name, code) for name, code in request.inline)]
+    sources = [*job.sources, *(f"{shop.keep_texts({name: code})}/{name}" for name, code in request.inline)]
     units = [Unit(source, request.language(source)) for source in sources]
     compiled = {unit: found for unit in units if (found := cached_object(shop, unit))}
     # The longest file first, so that it does not run alone at the end.
@@ -109,7 +113,14 @@ def _from_sources(shop: Workshop, progress: Progress) -> Built:
         )
 
     report()
-    jobs = job_count(job.settings, job.framework.compile_memory) if len(missing) > 1 else 1
+    architectures = (
+        len({code.partition("_")[2] for code in shop.codes})
+        if any(u.language == "cuda" for u in missing)
+        else 0
+    )
+    jobs, shop.cuda_threads = share_out(
+        job.settings, job.framework.compile_memory, len(missing), architectures
+    )
     shop.runner.map(compile_one, missing, jobs)
 
     progress.activity = f"building {request.name}: linking"
@@ -134,11 +145,3 @@ def _own_macros(shop: Workshop, sources: Sequence[str]) -> dict[str, str | None]
     for path in shop.scanner.closure(sources):
         macros |= dict.fromkeys(shop.scanner.file(path).defined_macros())
     return macros
-
-
-def _write_inline(shop: Workshop, name: str, code: str) -> str:
-    """Into the store, so that the file that an error names can still be opened."""
-    path = os.path.join(shop.folder(), name)
-    with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:
-        file.write(code)
-    return shop.store.path(add_artifact(shop.store, "texts", shop.job.request.name, [path])[0], name)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from opkiln._build import depfile, plan
 from opkiln._build.workshop import Workshop
+from opkiln._cache import digest
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.observe import merge
 from opkiln._toolchain import flags
@@ -16,20 +18,31 @@ def link(shop: Workshop, objects: Sequence[str], output: str) -> Inputs | None:
     """None if an input changed under the linker."""
     job = shop.job
     compiler = shop.compilers[job.link_language]
-    words = plan.link_flags(job, objects)
+    if (device_flags := shop.plan.device_link_flags()) is not None:
+        linked = os.path.join(shop.folder(), "device.o")
+        outcome = shop.run([*shop.compilers["cuda"].words, *device_flags, *objects, "-o", linked])
+        if outcome.status:
+            raise shop.error("linking its device code", outcome)
+        objects = [*objects, linked]
+    words = shop.plan.link_flags(objects)
     named = flags.named_files([word for word in words if word not in objects], shop.root)
     observer = shop.observer(named)
     outcome = shop.run([*compiler.words, *words, "-o", output, "-Wl,--trace"])
     read = depfile.parse_link_trace(outcome.output, shop.root)
     if outcome.status:
-        messages = [line for line in outcome.output.splitlines() if not depfile.parse_link_trace(line, shop.root)]
+        messages = [
+            line for line in outcome.output.splitlines() if not depfile.parse_link_trace(line, shop.root)
+        ]
         from opkiln._audit import explain_link
 
         said = "\n".join(messages)
         raise shop.error("linking", outcome._replace(output=said), explain_link(objects, read, said))
     observer.read([*read, *named])
+    _fill_in_soname(output)
 
-    linker_words = [piece for word in words for piece in (word.split(",") if word.startswith("-Wl,") else [word])]
+    linker_words = [
+        piece for word in words for piece in (word.split(",") if word.startswith("-Wl,") else [word])
+    ]
     names = {os.path.basename(path) for path in read if path not in objects}
     for library in flags.values_of(linker_words, ["-l"]):
         names |= {library[1:]} if library.startswith(":") else {f"lib{library}.so", f"lib{library}.a"}
@@ -39,3 +52,14 @@ def link(shop: Workshop, objects: Sequence[str], output: str) -> Inputs | None:
     chosen = flags.values_of(words, ["-fuse-ld="])
     linker = shop.programs_as_inputs({}, compiler.tool(f"ld.{chosen[-1]}" if chosen else "ld"))
     return None if observer.unsettled else merge([observer.inputs, linker])
+
+
+def _fill_in_soname(output: str) -> None:
+    """A dependant asks for the library by this name, so two builds must never share one."""
+    data = Path(output).read_bytes()
+    blank, filled = (
+        f"-{mark}.so\0".encode()
+        for mark in (plan.SONAME_BLANK, digest.of_bytes(data)[: len(plan.SONAME_BLANK)])
+    )
+    if blank in data:
+        Path(output).write_bytes(data.replace(blank, filled, 1))

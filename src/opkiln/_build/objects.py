@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opkiln import _log
@@ -15,9 +16,9 @@ from opkiln._build.runner import Outcome
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
 from opkiln._cache.inputs import Inputs
-from opkiln._cache.observe import Observer
 from opkiln._cache.publish import publish
-from opkiln._toolchain import flags
+from opkiln._toolchain import flags, nvcc
+from opkiln._variants import version_numbers
 
 # Fewer page faults and fewer calls for memory in the compiler; the output is the same.
 _ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=268435456"}
@@ -45,14 +46,17 @@ def cached_object(shop: Workshop, unit: Unit) -> Compiled | None:
 
 
 def compile_object(shop: Workshop, unit: Unit) -> Compiled:
-    named = flags.named_files([*shop.compilers[unit.language].words[1:], *shop.flags[unit.language]], shop.root)
-    expected = [*shop.scanner.closure([unit.source]), *named]
+    named = flags.named_files(
+        [*shop.compilers[unit.language].words[1:], *shop.flags[unit.language]], shop.root
+    )
+    expected = [*shop.scanner.closure([unit.source, *shop.job.public_headers]), *named]
     for _ in range(2):
         key = _key(shop, unit)
         folder = shop.folder()
         observer = shop.observer(expected)
         headers = _compile(shop, unit, folder)
-        _observe(shop, unit, observer, headers, named)
+        observer.compiled(unit.source, headers, shop.compilers[unit.language].include_dirs, shop.root)
+        observer.read(named)
         path = os.path.join(folder, _OBJECT)
         if not observer.unsettled:
             label = shop.job.anchors.abstract(unit.source).removeprefix("<root>/")
@@ -70,7 +74,9 @@ def _compile(shop: Workshop, unit: Unit, folder: str) -> list[str]:
     rule = os.path.join(folder, "unit.d")
     while True:
         outcome = _run_compiler(shop, unit, choice, os.path.join(folder, _OBJECT), rule)
-        headers = [] if outcome.status else [*depfile.read_depfile(rule, shop.root), *choice.precompiled_headers()]
+        headers = (
+            [] if outcome.status else [*depfile.read_depfile(rule, shop.root), *choice.precompiled_headers()]
+        )
         if not choice.reconsider(outcome, headers):
             break
     if outcome.status:
@@ -81,26 +87,39 @@ def _compile(shop: Workshop, unit: Unit, folder: str) -> list[str]:
     return [header for header in headers if header != unit.source]
 
 
-def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str, rule: str) -> Outcome:
-    compiler = shop.compilers[unit.language]
-    shown = plan.shown_folders(shop.job) | choice.shown_folders() | {shop.store.path("texts"): "inline"}
-    argv = [
-        *compiler.launcher,
-        *compiler.words,
-        *choice.flags(),
-        *plan.family_flags(compiler.family, unit.language),
-        *plan.prefix_maps(shown),
-        *shop.flags[unit.language],
-        *("-MD", "-MT", depfile.TARGET, "-MF", rule),
-        *("-x", unit.language, "-c", unit.source, "-o", output),
+def command_for(
+    shop: Workshop, unit: Unit, header_flags: Sequence[str] = (), shown: Mapping[str, str] = {}
+) -> list[str]:
+    """Without the launcher and the outputs."""
+    compiler, is_cuda = shop.compilers[unit.language], unit.language == "cuda"
+    folders = {**plan.shown_folders(shop.job), **shown, shop.store.path("texts"): "inline"}
+    host = [
+        *plan.family_flags(shop.compilers["c++" if is_cuda else unit.language].family, unit.language),
+        *plan.prefix_maps(folders),
     ]
+    if is_cuda:
+        header_flags, host = nvcc.with_commas_kept(header_flags), nvcc.for_host(host)
+    kind = "cu" if is_cuda else unit.language
+    return [*compiler.words, *header_flags, *host, *shop.flags[unit.language], "-x", kind, "-c", unit.source]
+
+
+def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str, rule: str) -> Outcome:
+    argv = [
+        *shop.compilers[unit.language].launcher,
+        *command_for(shop, unit, choice.flags(), choice.shown_folders()),
+    ]
+    argv += ["-MD", "-MT", depfile.TARGET, "-MF", rule, "-o", output]
+    tuning = choice.tuning()
+    if unit.language == "cuda" and shop.toolkit:
+        # Otherwise nvcc puts a process id and random numbers in the object.
+        if version_numbers(shop.toolkit.version) >= (12, 9):
+            argv.append(
+                f"--frandom-seed={int(digest.of_value(shop.job.anchors.abstract(unit.source))[:7], 16)}"
+            )
+        has_own = any(re.match(r"--threads|-t\d*$", flag) for flag in shop.flags["cuda"])
+        tuning = [f"--threads={shop.cuda_threads}"] if shop.cuda_threads > 1 and not has_own else []
     with choice.pinned():
-        return shop.run(argv, choice.tuning(), _ALLOCATOR if choice.tuning() else {})
-
-
-def _observe(shop: Workshop, unit: Unit, observer: Observer, headers: Sequence[str], named: Sequence[str]) -> None:
-    observer.compiled(unit.source, headers, shop.compilers[unit.language].include_dirs, shop.root)
-    observer.read(named)
+        return shop.run(argv, tuning, _ALLOCATOR if choice.is_lean() else {})
 
 
 def _key(shop: Workshop, unit: Unit) -> str:
@@ -111,7 +130,9 @@ def _key(shop: Workshop, unit: Unit) -> str:
         {
             "object": [name, unit.language, digest.of_file(unit.source)[0]],
             "compiler": shop.compiler_identity(unit.language),
-            "flags": job.abstract_flags(shop.flags[unit.language]),
+            "flags": job.abstract_flags(
+                flag.replace(shop.store.top, "") for flag in shop.flags[unit.language]
+            ),
             **job.environment,
         }
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from opkiln import _host
 from opkiln._frameworks.base import Framework
 from opkiln._frameworks.binary import Binary
+from opkiln._host import fatbin
 from opkiln._host.elf import ElfError, ElfFile
 from opkiln._variants import RECORD_FORMAT, Record, version_numbers
 
@@ -24,6 +25,8 @@ def describe(
     with ElfFile(path) as library:
         machine, dynamic, static = library.machine, library.dynamic_symbols(), library.static_symbols()
         imports = [(version, symbol) for _, version, symbol in library.versioned_imports()]
+        soname = library.soname()
+    codes = fatbin.codes_in(path)
     for object_path in objects:
         with contextlib.suppress(ElfError), ElfFile(object_path) as unit:  # -flto may give bitcode
             static += unit.static_symbols()
@@ -40,6 +43,9 @@ def describe(
         "glibc": glibc[0].removeprefix("GLIBC_") if glibc else None,
         "libstdcxx": _newest(imports, "GLIBCXX_"),
         "cpu": sorted(set(cpu)),
+        "cuda": {"toolkit": None, "asked": [], "codes": codes} if codes else None,
+        "soname": soname,
+        "needs": [],
         "companions": [],
         "contents": framework.inspect(Binary(name, dynamic, static, macros)),
     }

@@ -48,6 +48,16 @@ def job_count(settings: Settings, memory_each: int) -> int:
     return settings.jobs or max(1, min(resources.cores(), resources.free_memory() // memory_each))
 
 
+def share_out(settings: Settings, memory_each: int, files: int, architectures: int) -> tuple[int, int]:
+    """How many files to compile at once, and how many GPU architectures of each. 0 means no CUDA file."""
+    if files <= 1 and architectures <= 1:
+        return 1, 1
+    # Each of nvcc's threads is a whole compile, which takes more memory than the host's.
+    slots = job_count(settings, memory_each * 2 if architectures else memory_each)
+    jobs = min(slots, files)
+    return jobs, max(1, min(architectures, slots // jobs))
+
+
 class Runner:
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
@@ -71,7 +81,9 @@ class Runner:
                 self._stop()
                 raise
 
-    def run(self, argv: Sequence[str], cwd: str, environment: Mapping[str, str], alone: bool = False) -> Outcome:
+    def run(
+        self, argv: Sequence[str], cwd: str, environment: Mapping[str, str], alone: bool = False
+    ) -> Outcome:
         """`alone` waits until no other command runs, and holds the others back."""
         _log.detail(shlex.join(argv), self._verbose)
         with self._started(argv, cwd, environment, alone) as process:
@@ -116,7 +128,12 @@ def _start(argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> sub
     # It stays in our process group, so that what stops or kills the job reaches the compiler too.
     try:
         return subprocess.Popen(
-            argv, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            argv,
+            cwd=cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
         )
     except OSError as error:
         raise UnavailableError(f"cannot run {argv[0]} in {cwd}: {error.strerror}.") from error

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from opkiln._build import diagnostics, plan
 from opkiln._build.requirements import require_tools
@@ -14,43 +16,84 @@ from opkiln._cache import digest
 from opkiln._cache.anchors import is_within_any
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.observe import Observer, no_inputs
+from opkiln._cache.pins import pin
+from opkiln._cache.publish import add_artifact, work_folder
 from opkiln._cache.store import Store
-from opkiln._errors import BuildError
+from opkiln._errors import BuildError, UnavailableError
 from opkiln._job import Job
 from opkiln._log import warn_once
-from opkiln._toolchain import flags
+from opkiln._toolchain import flags, nvcc
 from opkiln._toolchain.commands import child_environment
 from opkiln._toolchain.compiler import Compiler, probe
+from opkiln._toolchain.toolkit import mismatch_message
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/bin/../lib", "/usr/bin/../lib64")
+
+
+@contextlib.contextmanager
+def open_workshop(job: Job, store: Store, force: bool = False) -> Iterator[Workshop]:
+    require_tools(job)
+    with work_folder(store) as work, contextlib.ExitStack() as pins:
+        for dependency in job.dependencies:
+            pins.enter_context(pin(dependency.library.path))
+        yield Workshop(job, store, work, pins, force)
 
 
 class Workshop:
-    def __init__(self, job: Job, store: Store, work: str, force: bool) -> None:
-        require_tools(job)
-        self.job, self.store, self.work, self.force = job, store, work, force
+    def __init__(self, job: Job, store: Store, work: str, pins: contextlib.ExitStack, force: bool) -> None:
+        self.job, self.store, self.work, self._pins, self.force = job, store, work, pins, force
         self.root = job.request.root
         self.runner = Runner(job.settings.verbose)
         self.environment = child_environment(self.root, work) | ({"CCACHE_RECACHE": "1"} if force else {})
-        self.flags = {language: plan.compile_flags(job, language) for language in job.commands}
-        self.fixed = [*filter(None, [job.framework.folder]), *plan.fixed_include_dirs(job), store.top, _PACKAGE]
-        self.compilers = {language: self._probe(language) for language in job.commands}
         self.scanner = scanner_for(job)
         self.due_orders: set[str] = set()
         """Precompiled headers that would pay, to be made once this build is done."""
-        searched = [
-            folder
-            for compiler in self.compilers.values()
-            for folder in (*compiler.include_dirs, *compiler.library_dirs)
+        self.cuda_threads = 1
+
+        self.toolkit = self._probe_toolkit() if job.cuda else None
+        self.codes = (
+            job.cuda.codes_to_build(self.toolkit.architectures, self.toolkit.version)
+            if job.cuda and self.toolkit
+            else ()
+        )
+        headers = plan.generated_headers(job)
+        self.plan = plan.Plan(job, self.keep_texts(headers) if headers else None, self.toolkit, self.codes)
+        self.flags = {language: self.plan.compile_flags(language) for language in job.commands}
+        self.compilers = {
+            language: self._probe(language, self.flags[language])
+            for language in job.commands
+            if language != "cuda"
+        }
+        if self.toolkit:
+            self.compilers["cuda"] = nvcc.as_compiler(
+                job.commands["cuda"], self.toolkit, self.compilers["c++"], self.flags["cuda"], self.root
+            )
+
+        # Their files are not tracked, since the key stands for them.
+        self.fixed = [
+            *filter(None, [job.framework.folder]),
+            *plan.fixed_include_dirs(job),
+            store.top,
+            _PACKAGE,
         ]
-        own = [f"<{label}>" for label in job.own_folders()]
-        self.system = [folder for folder in searched if not job.anchors.abstract(folder).startswith(tuple(own))]
-        self.system += ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/bin/../lib", "/usr/bin/../lib64"]
-        self.system = [folder for folder in self.system if not is_within_any(self.root, [folder])]
+        self.fixed += [os.path.dirname(dependency.library.path) for dependency in job.dependencies]
+        self.system = self._system_folders()
 
     def folder(self) -> str:
         """A new folder for one step."""
         return tempfile.mkdtemp(dir=self.work)
+
+    def keep_texts(self, texts: Mapping[str, str]) -> str:
+        """Writes files into a folder of the store, where the file that an error names can still be opened."""
+        paths = [Path(self.folder(), name) for name in texts]
+        for path in paths:
+            path.write_text(texts[path.name], encoding="utf-8", errors="surrogateescape")
+        folder = self.store.path(
+            add_artifact(self.store, "texts", self.job.request.name, list(map(str, paths)))[0]
+        )
+        self._pins.enter_context(pin(os.path.join(folder, paths[0].name)))
+        return folder
 
     def observer(self, expected: Iterable[str] = ()) -> Observer:
         return Observer(self.job.anchors, self.fixed, self.system, expected)
@@ -66,12 +109,16 @@ class Workshop:
         """`tuning` and `extra` trade memory for time, so a second try goes without them."""
         outcome = self.runner.run([*argv, *tuning], self.root, {**self.environment, **extra})
         if outcome.starved:
-            warn_once(f"a compiler for {self.job.request.name!r} was killed for memory; trying it again alone")
+            warn_once(
+                f"a compiler for {self.job.request.name!r} was killed for memory; trying it again alone"
+            )
             outcome = self.runner.run(argv, self.root, self.environment, alone=True)
         return outcome
 
     def error(self, step: str, outcome: Outcome, verdicts: str = "") -> BuildError:
-        return diagnostics.build_error(self.job.request.name, step, outcome, self.store, self.is_own, verdicts)
+        return diagnostics.build_error(
+            self.job.request.name, step, outcome, self.store, self.is_own, verdicts
+        )
 
     def programs_as_inputs(self, drivers: Mapping[str, str], tools: Mapping[str, str]) -> Inputs:
         abstract = self.job.anchors.abstract
@@ -84,18 +131,42 @@ class Workshop:
     def compiler_identity(self, language: str) -> list[str]:
         compiler = self.compilers[language]
         programs = {**compiler.drivers, **compiler.tools}.values()
-        arguments = self.job.abstract_flags(compiler.words[1:])
+        arguments = self.job.abstract_flags(self.job.commands[language].arguments)
         return [compiler.version, *sorted({digest.of_file(path)[0] for path in programs}), *arguments]
 
-    def _probe(self, language: str) -> Compiler:
+    def _probe(self, language: str, words: Sequence[str]) -> Compiler:
         # Forced includes would make the probe as slow as a compile.
-        options = flags.split_options(self.flags[language], flags.FORCED_INCLUDE_OPTIONS)
-        words = [value for option, value in options if not option]
-        return probe(self.job.commands[language], language, words, self.root, self.environment)
+        kept = [
+            value for option, value in flags.split_options(words, flags.FORCED_INCLUDE_OPTIONS) if not option
+        ]
+        return probe(self.job.commands[language], language, kept, self.root, self.environment)
+
+    def _probe_toolkit(self) -> nvcc.Toolkit:
+        job = self.job
+        nvcc.require_plain_paths(
+            [self.root, self.work, *job.sources, *job.include_dirs, *plan.fixed_include_dirs(job)]
+        )
+        command, framework = job.commands["cuda"], job.framework
+        toolkit = nvcc.probe_toolkit(command, self._probe("c++", []), self.root, self.environment)
+        wanted = framework.cuda_version
+        if wanted and wanted.partition(".")[0] != toolkit.version.partition(".")[0]:
+            raise UnavailableError(
+                mismatch_message(str(command.program), toolkit.version, framework.name, wanted)
+            )
+        return toolkit
+
+    def _system_folders(self) -> list[str]:
+        searched = [
+            path for found in self.compilers.values() for path in (*found.include_dirs, *found.library_dirs)
+        ]
+        own = tuple(f"<{label}>" for label in self.job.own_folders())
+        folders = [folder for folder in searched if not self.job.anchors.abstract(folder).startswith(own)]
+        folders += [*_SYSTEM_LIBRARIES, *([self.toolkit.home] if self.toolkit else [])]
+        return [folder for folder in dict.fromkeys(folders) if not is_within_any(self.root, [folder])]
 
 
 def scanner_for(job: Job) -> Scanner:
-    words = [word for language in job.commands for word in plan.compile_flags(job, language)]
+    words = [word for language in job.commands for word in plan.Plan(job).own_flags(language)]
     folders = [*flags.values_of(words, flags.INCLUDE_OPTIONS), *job.search_variables.get("CPATH", ())]
     fixed = plan.fixed_include_dirs(job)
     paths = dict.fromkeys(map(job.request.path, folders))

@@ -94,8 +94,9 @@ class Checker:
             try:
                 if fingerprint(stat(folder)) == known_fingerprint:
                     continue
+                present = set(os.listdir(folder))
             except OSError:
                 continue
-            for entry in sought.split("/"):
+            for entry in filter(present.__contains__, sought.split("/")):
                 if os.access(f"{folder}/{entry}", os.F_OK):
                     yield f"{folder}/{entry} is new, and the compiler would find it"

@@ -54,12 +54,25 @@ def add_artifact(store: Store, kind: str, label: str, files: Sequence[str]) -> t
 
 
 def publish(
-    store: Store, key: str, inputs: Inputs, kind: str, label: str, files: Sequence[str], data: Any = None
+    store: Store,
+    key: str,
+    inputs: Inputs,
+    kind: str,
+    label: str,
+    files: Sequence[str],
+    data: Any = None,
+    variant: Sequence[str] = (),
 ) -> Result:
     artifact, digests = add_artifact(store, kind, label, files)
     products = no_facts()
     products["files"] = {f"<artifact>/{name}": [content, None] for name, content in digests.items()}
-    result: Result = {"inputs": inputs, "artifact": artifact, "products": products, "data": data}
+    result: Result = {
+        "inputs": inputs,
+        "artifact": artifact,
+        "products": products,
+        "variant": [*variant],
+        "data": data,
+    }
     store.remember(key, result)
     add_to_tally(store, len(json.dumps(result)))
     return result

@@ -27,6 +27,8 @@ class Result(TypedDict):
     artifact: str
     """Its folder within the store: kind/digest."""
     products: Facts
+    variant: list[str]
+    """What else tells this result from others of its key: its GPU architectures."""
     data: Any
 
 
@@ -131,6 +133,7 @@ def _content(result: Result) -> object:
     """What makes two results the same, fingerprints aside."""
     inputs = result["inputs"]
     return (
+        result["variant"],
         inputs["root"],
         inputs["queries"],
         [

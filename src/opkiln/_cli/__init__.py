@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from opkiln import __version__
-from opkiln._cli import audit, cache, run, warm
+from opkiln._cli import audit, build, cache, doctor, explain, init, run, warm
 from opkiln._errors import OpkilnError
 
 
@@ -15,7 +15,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="opkiln", description="Build, cache and load native operators.")
     parser.add_argument("--version", action="version", version=f"opkiln {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (run, warm, audit, cache):
+    for command in (run, build, warm, explain, doctor, audit, cache, init):
         command.add_to(commands)
     return parser
 

@@ -9,5 +9,9 @@ from opkiln._frameworks.base import Framework
 
 def find_framework(name: str) -> Framework:
     """Raises UnavailableError if it is not installed. The framework itself is not imported."""
-    framework: Framework = importlib.import_module(f"{__name__}.{name}").Adapter()
-    return framework
+    return adapter_for(name)()
+
+
+def adapter_for(name: str) -> type[Framework]:
+    adapter: type[Framework] = importlib.import_module(f"{__name__}.{name}").Adapter
+    return adapter

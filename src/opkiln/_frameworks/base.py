@@ -53,7 +53,13 @@ class Framework:
     """A library loads only where these are equal."""
     identity: Sequence[object] = ()
     """Part of the build key."""
+    distribution: str | None = None
+    """What pip calls it."""
     uses_python = False
+    cuda_version: str | None = None
+    """That of the framework's own build, which the toolkit's major version must match."""
+    links_cuda = False
+    """Whether a CUDA library links to the framework's CUDA parts, and so shares its CUDA runtime."""
     compile_memory = 2**29
     """Bytes that one compile is expected to need."""
 
@@ -69,6 +75,13 @@ class Framework:
 
     def link_flags(self, request: Request) -> list[str]:
         return []
+
+    def cuda_link_flags(self) -> list[str]:
+        return []
+
+    def lacks_cuda(self) -> str | None:
+        """Why this installation cannot run CUDA operators."""
+        return None
 
     def cmake_variables(self) -> dict[str, str]:
         return {}

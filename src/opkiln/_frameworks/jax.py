@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.util
 import re
 from collections.abc import Callable
 from types import ModuleType
@@ -30,6 +31,7 @@ _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 class Adapter(Framework):
     name = "jax"
     folder: str
+    distribution = "jax"
     uses_python = True
 
     def __init__(self) -> None:
@@ -56,6 +58,11 @@ class Adapter(Framework):
 
     def compile_flags(self, request: Request, language: str) -> list[str]:
         return [] if language == "c" else ["-std=c++17"]
+
+    def lacks_cuda(self) -> str | None:
+        if any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13, 14)):
+            return None
+        return "jax has no CUDA plugin here. Install jax[cuda13] or jax[cuda12]."
 
     def cmake_variables(self) -> dict[str, str]:
         return {"XLA_DIR": self.include_dirs()[0]}

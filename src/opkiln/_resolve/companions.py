@@ -8,18 +8,18 @@ import shutil
 from opkiln._cache import digest
 from opkiln._cache.location import writable_store
 from opkiln._cache.publish import add_artifact, work_folder
-from opkiln._cache.store import Store
 from opkiln._host import linker
+from opkiln._settings import Settings
 from opkiln._variants import Library
 
 
-def with_free_names(library: Library, store: Store | None) -> Library:
+def with_free_names(library: Library, settings: Settings) -> Library:
     """`library`, or a copy whose companions are not named like any library in this process."""
     if not any(map(linker.is_loaded, library.record["companions"])):
         return library
     folder = os.path.dirname(library.path)
     names = {name: _other_name(name, library.digest) for name in library.record["companions"]}
-    store = writable_store(store.folder if store else None)
+    store = writable_store(settings.cache_dir)
     with work_folder(store) as work:
         copies = []
         for name in (library.record["file"], *names):

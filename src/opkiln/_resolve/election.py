@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opkiln._cache.location import writable_store
 from opkiln._cache.locks import BuildLock
@@ -12,25 +12,58 @@ from opkiln._cache.store import Store
 from opkiln._errors import BuildError, UnavailableError
 from opkiln._job import Job
 from opkiln._log import warn_once
-from opkiln._resolve.reasons import why_not_cached
+from opkiln._resolve.reasons import note_build, why_no_library, why_not_cached, why_not_prebuilt
 from opkiln._variants import Library
 
-if TYPE_CHECKING:
-    from opkiln._resolve import Resolved
 
-
-def build_or_wait(
-    job: Job, force: bool, look_up: Callable[[Job], Resolved | None]
-) -> tuple[Library, Store, bool]:
-    """The library, its store, and whether it is still what the sources say."""
-    if not job.settings.jit:
-        raise compiling_is_off(job)
+def build_or_wait(job: Job, force: bool, cached: Callable[[Job], Library | None]) -> Library:
+    require_compiling(job)
+    if not force and (turned_down := why_not_prebuilt(job)):
+        warn_once(
+            f"compiling {job.request.name} from its sources, since no shipped library fits: {' | '.join(turned_down)}"
+        )
     store = writable_store(job.settings.cache_dir)
+    library, current = _elect(job, store, force, cached)
+    if not current:  # a file was edited meanwhile
+        library, _ = _elect(Job(job.request, job.settings, job.dependencies), store, False, cached)
+    return library
+
+
+def require_compiling(job: Job) -> None:
+    """Raises unless this machine may and can compile the job."""
+    from opkiln._build.requirements import require_tools
+
+    name = job.request.name
+    if not job.settings.jit:
+        raise UnavailableError(
+            f"cannot load extension {name!r}: no library fits, and compiling is off.{_indented(why_no_library(job))}\n"
+            "Unset OPKILN_JIT (now 0) to compile it here, or fill the cache on a machine that may compile."
+        )
+    try:
+        require_tools(job)
+    except UnavailableError as error:
+        turned_down = _indented([*why_not_prebuilt(job), *why_not_cached(job)])
+        remark = (
+            f"\nExtension {name!r} must be compiled, since no library fits:{turned_down}"
+            if turned_down
+            else ""
+        )
+        raise UnavailableError(f"{error}{remark}") from None
+
+
+def _indented(lines: list[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _elect(
+    job: Job, store: Store, force: bool, cached: Callable[[Job], Library | None]
+) -> tuple[Library, bool]:
+    """The library, and whether it is still what the sources say."""
     while True:
         with _storage_errors(job, store), BuildLock(store, job.key) as lock:
             word = None if lock.acquire() else _wait(job, lock)
-            if not force and (found := look_up(job)):
-                return found.library, store, True
+            if not force and (found := cached(job)):
+                return found, True
             if word is None:
                 return _build(job, store, force, lock)
         if "error" in word:
@@ -40,25 +73,18 @@ def build_or_wait(
                 raise BuildError(word["error"])
 
 
-def compiling_is_off(job: Job) -> UnavailableError:
-    reasons = "".join(f"\n  {reason}" for reason in why_not_cached(job))
-    return UnavailableError(
-        f"cannot load extension {job.request.name!r}: no library fits, and compiling is off.{reasons}\n"
-        "Unset OPKILN_JIT (now 0) to compile it here, or fill the cache on a machine that may compile."
-    )
-
-
-def _build(job: Job, store: Store, force: bool, lock: BuildLock) -> tuple[Library, Store, bool]:
+def _build(job: Job, store: Store, force: bool, lock: BuildLock) -> tuple[Library, bool]:
     from opkiln._build.library import build_library, state_of_sources
 
     sources = state_of_sources(job)
     try:
-        library, current = build_library(job, store, force)
+        built = build_library(job, store, force)
     except BuildError as error:
         if error._repeatable:
             lock.leave_word({"error": str(error), "sources": sources})
         raise
-    return library, store, current
+    note_build(job, store)
+    return built
 
 
 def _wait(job: Job, lock: BuildLock) -> dict[str, Any] | None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opkiln._errors import OpkilnError
+from opkiln._errors import OpkilnError, UnavailableError
 from opkiln._job import Job
-from opkiln._resolve import look_up, resolve
-from opkiln._resolve.election import compiling_is_off
-from opkiln._settings import read_settings
+from opkiln._resolve import Resolved, locate, resolve
+from opkiln._settings import Settings, read_settings
 from opkiln._spec.request import Request
 from opkiln._variants import host_for, objections
 
@@ -27,19 +26,37 @@ class Status:
 
 def status_of(request: Request) -> Status:
     try:
-        settings = read_settings()
-        job = None if request.library else Job(request, settings)
-        found = look_up(job, use=False) if job else resolve(request, settings)
-        if found:
-            record = found.library.record
-            reasons = objections(record, host_for(record, found.framework.facts))
-            return Status(False, tuple(reasons)) if reasons else Status(True, (), found.library.origin)
-        assert job
-        if not settings.jit:
-            raise compiling_is_off(job)
-        from opkiln._build.requirements import require_tools
-
-        require_tools(job)
+        found = survey(request, read_settings())[1]
     except OpkilnError as error:
         return Status(False, (str(error),))
-    return Status(True, (), "build")
+    return Status(True, (), found.library.origin if found else "build")
+
+
+def survey(request: Request, settings: Settings) -> tuple[Job | None, Resolved | None]:
+    """The job, and the library that would load; None if it would be built. Raises if it would fail."""
+    job, found = peek(request, settings)
+    if request.package and request.package.conflicts:
+        from opkiln._resolve.conflicts import require_no_conflicts
+
+        require_no_conflicts(request.name, request.package)
+    for dependency in request.depends:
+        survey(dependency, settings)
+    if found:
+        record = found.library.record
+        if reasons := objections(record, host_for(record, found.framework.facts)):
+            raise UnavailableError(f"the library of extension {request.name!r} {'; '.join(reasons)}.")
+    elif job:
+        from opkiln._resolve.election import require_compiling
+
+        require_compiling(job)
+    return job, found
+
+
+def peek(request: Request, settings: Settings) -> tuple[Job | None, Resolved | None]:
+    """There is no job for a library that is built elsewhere."""
+    if request.library:
+        return None, resolve(request, settings)
+    dependencies = [found for dependency in request.depends if (found := peek(dependency, settings)[1])]
+    job, library = locate(request, settings, dependencies, use=False)
+    is_ready = library and len(dependencies) == len(request.depends)
+    return job, Resolved(request, library, job.framework, dependencies) if library and is_ready else None

@@ -14,18 +14,23 @@ class FieldError(ValueError):
     """Completes the sentence "field 'x' ..."."""
 
 
-def declare(name: str, fields: Mapping[str, Any], root: str, inline: Mapping[str, str] = {}) -> Request:
+def declare(
+    name: str,
+    fields: Mapping[str, Any],
+    root: str,
+    inline: Mapping[str, str] = {},
+    also_known: tuple[str, ...] = (),
+) -> Request:
     """`root` is the folder of the declaring file."""
     if not is_identifier(name):
         raise DeclarationError(
             f"{name!r} cannot name an extension: the name becomes part of C symbols. "
             "Use ASCII letters, digits and '_', and no digit first."
         )
-    problems = [
-        f"unknown field {key!r}.{did_you_mean(key, FIELDS) or ' The fields are ' + ', '.join(FIELDS) + '.'}"
-        for key in fields
-        if key not in FIELDS
-    ]
+    problems = []
+    for key in (key for key in fields if key not in FIELDS):
+        hint = did_you_mean(key, (*FIELDS, *also_known)) or f" The fields are {', '.join(FIELDS)}."
+        problems.append(f"unknown field {key!r}.{hint}")
     values: dict[str, Any] = {}
     for key, convert in FIELDS.items():
         if fields.get(key) is not None:
@@ -69,6 +74,8 @@ def _contradictions(values: Mapping[str, Any], inline: bool) -> list[str]:
         return ["there is nothing to build. Give 'sources', 'cmake' or 'library'."]
     if len(given) > 1 or (inline and given not in ([], ["sources"])):
         return ["'sources', 'cmake' and 'library' exclude each other. Keep one."]
+    if "cmake" in given and values.get("public_headers"):
+        return ["'public_headers' needs 'sources': a CMake project decides its own exports."]
     if "library" in given:
         return [
             f"field {key!r} has no effect on a library that is already built. Remove it."
@@ -145,7 +152,7 @@ def _scalar(name: str, value: object, yes: str, no: str) -> str:
 
 def _defines(value: object) -> tuple[tuple[str, str | None], ...]:
     if not isinstance(value, Mapping):
-        raise _wrong(value, "a mapping such as {'BLOCK': 64}")
+        raise _wrong(value, "a mapping of names to values")
     for name in value:
         if not is_identifier(str(name).partition("(")[0]):
             raise FieldError(f"has the key {name!r}, which is not a macro's name.")
@@ -153,6 +160,36 @@ def _defines(value: object) -> tuple[tuple[str, str | None], ...]:
         (name, None if value[name] is None else _scalar(name, value[name], "1", "0"))
         for name in sorted(value)
     )
+
+
+def _cuda_archs(value: object) -> tuple[str, ...]:
+    if not value:
+        return ()
+    from opkiln._spec.targets import gpu_codes
+
+    try:
+        return gpu_codes(map(str, value if isinstance(value, list | tuple | set) else [value]))
+    except ValueError as error:
+        raise FieldError(f"has {error}") from None
+
+
+def _cpu_variants(value: object) -> tuple[str, ...]:
+    if not value:
+        return ()
+    from opkiln._spec.targets import CPU_LEVELS
+
+    return _list_of(_one_of(*CPU_LEVELS))(value)
+
+
+def _depends(value: object) -> tuple[Request, ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, Request) for item in value):
+        raise _wrong(value, "a list of Extension objects")
+    for request in value:
+        if request.cmake or request.library:
+            raise FieldError(
+                f"has {request.name!r}, but only an extension built from 'sources' can be depended on."
+            )
+    return tuple(value)
 
 
 def _cmake(value: object) -> CMakeProject:
@@ -182,10 +219,16 @@ FIELDS: dict[str, Callable[[object], Any]] = {
     "defines": _defines,
     "cflags": _list_of(_text),
     "cxxflags": _list_of(_text),
+    "cudaflags": _list_of(_text),
     "ldflags": _list_of(_text),
     "libraries": _list_of(_text),
     "library_dirs": _list_of(_path),
     "openmp": _switch,
+    "cuda": _one_of("required", "optional", "off"),
+    "cuda_archs": _cuda_archs,
+    "cpu_variants": _cpu_variants,
     "cmake": _cmake,
     "library": _path,
+    "depends": _depends,
+    "public_headers": _list_of(_path),
 }

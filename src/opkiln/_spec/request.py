@@ -7,13 +7,20 @@ import os
 from opkiln._records import NamedTuple
 
 FRAMEWORKS = ("torch", "jax", "paddle", "ctypes")
-LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++"}
+LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
 
 
 class CMakeProject(NamedTuple):
     source_dir: str
     target: str
     options: tuple[tuple[str, str], ...] = ()
+
+
+class Package(NamedTuple):
+    """The opkiln.toml that a request came from."""
+
+    file: str
+    conflicts: tuple[str, ...] = ()
 
 
 class Request(NamedTuple):
@@ -27,20 +34,34 @@ class Request(NamedTuple):
     defines: tuple[tuple[str, str | None], ...] = ()
     cflags: tuple[str, ...] = ()
     cxxflags: tuple[str, ...] = ()
+    cudaflags: tuple[str, ...] = ()
     ldflags: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
     library_dirs: tuple[str, ...] = ()
     openmp: bool = False
+    cuda: str | None = None
+    """None: required if there turn out to be CUDA sources."""
+    cuda_archs: tuple[str, ...] = ()
+    cpu_variants: tuple[str, ...] = ()
     cmake: CMakeProject | None = None
     library: str | None = None
+    depends: tuple[Request, ...] = ()
+    public_headers: tuple[str, ...] = ()
 
     # No declaration can set the rest.
     inline: tuple[tuple[str, str], ...] = ()
     """Sources given as strings: file name and code."""
+    package: Package | None = None
+    family: str | None = None
+    """For a sibling with public headers, the name that its export macro has."""
     tuned: bool = True
     """False keeps the defaults of the framework's own builder: no -O3, no globs, no run paths."""
     c_as_cxx: bool = False
     executable: bool = False
+    links_framework: bool = True
+    device_link_flags: tuple[str, ...] = ()
+    for_wheel: bool = False
+    """It will run on other machines, from a folder that is not known yet."""
 
     def path(self, declared: str) -> str:
         return self.root if declared == "." else os.path.join(self.root, declared)

@@ -14,7 +14,8 @@ FLAG_VARIABLES = ("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH")
 OTHER_VARIABLES = (
     "CCACHE_CC", "CCACHE_COMPILER", "CCC_OVERRIDE_OPTIONS", "CLANG_NO_DEFAULT_CONFIG", "GCC_EXEC_PREFIX",
-    "GNUTARGET", "LDEMULATION", "LD_RUN_PATH", "SOURCE_DATE_EPOCH",
+    "GNUTARGET", "LDEMULATION", "LD_RUN_PATH", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "NVCC_PREPEND_FLAGS",
+    "SOURCE_DATE_EPOCH",
 )  # fmt: skip
 USUAL = {"c": ("cc", "gcc", "clang"), "c++": ("c++", "g++", "clang++")}
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
@@ -27,9 +28,13 @@ class Command(NamedTuple):
     asked: str | None
     program: str | None
     arguments: tuple[str, ...]
+    obstacle: str | None = None
+    """Why it cannot be used, if that takes more explaining than that it is missing."""
 
     def require(self) -> list[str]:
         """The compiler's own words, without the launcher."""
+        if self.obstacle:
+            raise UnavailableError(self.obstacle)
         if self.program is None and self.asked:
             raise UnavailableError(
                 f"the compiler {self.asked!r}, named by {self.variable}, was not found or cannot be run. "
@@ -46,15 +51,22 @@ class Command(NamedTuple):
 
 def command_for(language: str) -> Command:
     variable = VARIABLES[language]
+    launcher, words = words_of(variable)
+    found = (find_program(name) for name in words[:1] or USUAL[language])
+    return Command(
+        variable, launcher, words[0] if words else None, next(filter(None, found), None), tuple(words[1:])
+    )
+
+
+def words_of(variable: str) -> tuple[tuple[str, ...], list[str]]:
+    """The launcher, and the compiler with its arguments."""
     whole = os.environ.get(variable, "")
     # A path with spaces in it is seldom quoted.
     words = [whole] if "/" in whole and os.path.isfile(whole) else read_words(variable)
     launcher = []
     while len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS:
         launcher.append(words.pop(0))
-    found = (find_program(name) for name in words[:1] or USUAL[language])
-    program = next(filter(None, found), None)
-    return Command(variable, tuple(launcher), words[0] if words else None, program, tuple(words[1:]))
+    return tuple(launcher), words
 
 
 def child_environment(cwd: str, scratch: str) -> dict[str, str]:

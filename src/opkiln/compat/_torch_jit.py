@@ -16,6 +16,7 @@ from opkiln._resolve import resolve
 from opkiln._settings import read_settings
 from opkiln._spec.fields import is_identifier
 from opkiln._spec.request import Request
+from opkiln._toolchain.commands import words_of
 from opkiln._toolchain.flags import with_paths_mapped
 
 StrPath = str | os.PathLike[str]
@@ -44,10 +45,7 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         raise UnavailableError(
             f"extension {name!r}: opkiln does not build SYCL. Use torch's own loader for it."
         )
-    if options.with_cuda or "cuda.cu" in texts or any(path.endswith(".cu") for path in sources):
-        raise UnavailableError(
-            f"extension {name!r}: opkiln does not build CUDA. Use torch's own loader for it."
-        )
+    has_cuda = options.with_cuda or any(path.endswith(".cu") for path in (*sources, *texts))
     # torch compiles in the build directory, so relative flags and inline code's includes start there.
     directory = os.path.abspath(options.build_directory) if options.build_directory else None
     root = (
@@ -70,7 +68,13 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         inline=tuple(texts.items()),
         include_dirs=tuple(os.path.abspath(path) for path in options.include_paths or ()),
         cxxflags=(*(("-iquote", directory) if texts and directory else ()), *arguments(options.cflags)),
+        cudaflags=(
+            *(("-I", directory) if texts and directory else ()),
+            *(_host_compiler() if has_cuda else ()),
+            *split_flags(name, options.cudaflags),
+        ),
         ldflags=arguments(options.ldflags),
+        cuda="required" if options.with_cuda else None,
         tuned=False,
         c_as_cxx=True,
     )
@@ -148,6 +152,12 @@ def _place(path: str, build_directory: StrPath | None) -> str:
         with contextlib.suppress(OSError):
             os.unlink(partial)
     return target if linked or not path.endswith(".so") else path
+
+
+def _host_compiler() -> tuple[str, ...]:
+    """torch gives nvcc $CC as its host compiler. Elsewhere it gets the C++ compiler."""
+    words = words_of("CC")[1]
+    return ("-ccbin", words[0]) if words and not os.environ.get("CXX") else ()
 
 
 def _within(directory: str, path: str) -> str:

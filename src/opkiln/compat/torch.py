@@ -8,11 +8,16 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opkiln.compat import _torch_jit
 
-__all__ = ["load", "load_inline", "patch"]
+if TYPE_CHECKING:
+    from opkiln.compat._torch_setuptools import BuildExtension, CppExtension, CUDAExtension
+
+__all__ = ["BuildExtension", "CUDAExtension", "CppExtension", "load", "load_inline", "patch"]
+# Made on first use, since they bring in setuptools.
+_FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")
 
 
 def load(
@@ -97,6 +102,7 @@ def load_inline(
 def patch() -> None:
     """Puts these functions in the place of torch's, for all code that looks them up from now on."""
     vars(_stock()).update(
+        {name: __getattr__(name) for name in _FOR_SETUP_SCRIPTS},
         load=load,
         load_inline=load_inline,
         # Packages ask before they call `load`, which no longer needs ninja.
@@ -108,6 +114,8 @@ def patch() -> None:
 def __getattr__(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
+    if name in _FOR_SETUP_SCRIPTS:
+        return getattr(importlib.import_module("opkiln.compat._torch_setuptools"), name)
     return getattr(_stock(), name)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
-from opkiln._build import record
+from opkiln._build import plan, record
 from opkiln._build.cmake import model, variables
 from opkiln._build.cmake.tree import Tree, build_tree
 from opkiln._build.progress import Progress
@@ -28,18 +30,14 @@ def build_target(
 ) -> tuple[list[str], Record, list[Inputs | None]]:
     """The files to keep, the library first; its record; and what the build read."""
     job, name = shop.job, shop.job.request.name
-    source_dir = os.path.normpath(job.request.path(project.source_dir))
-    if not os.path.isfile(os.path.join(source_dir, "CMakeLists.txt")):
-        raise DeclarationError(
-            f"extension {name!r}: {source_dir} has no CMakeLists.txt. Correct 'source_dir'."
-        )
+    source_dir = _source_dir(shop, project)
     with build_tree(shop, source_dir) as tree:
         progress.activity = f"building {name}: configuring with CMake"
         configured = _configure(shop, project, source_dir, tree)
         targets = model.targets_for(tree.folder, project.target, name)
         progress.activity = f"building {name}: making {project.target}"
         search = [folder for target in targets for folder in target.include_dirs]
-        jobs = job_count(job.settings, job.framework.compile_memory)
+        jobs = job_count(job.settings, job.framework.compile_memory * (2 if job.cuda else 1))
         parts, objects = tree.make(project.target, search, jobs)
         files = _collect(targets, shop.folder())
         groups = [group for target in targets for group in target.flag_groups]
@@ -49,6 +47,35 @@ def build_target(
     if any("=native" in text for _, text in groups):
         observer.asked(["CPU"])
     return files, described, [configured, observer.inputs, *parts]
+
+
+def exported_commands(shop: Workshop, project: CMakeProject) -> list[dict[str, object]]:
+    """CMake's own compile database, without the flags that only gcc knows."""
+    source_dir = _source_dir(shop, project)
+    with build_tree(shop, source_dir) as tree:
+        _configure(shop, project, source_dir, tree)
+        tree.keep()
+        entries = json.loads(Path(tree.folder, "compile_commands.json").read_bytes())
+        for entry in entries:
+            words = shlex.split(entry.pop("command"))
+            expanded = (
+                shlex.split(os.fsdecode(Path(w[1:]).read_bytes())) if w.endswith(".rsp") else [w]
+                for w in words
+            )
+            entry["arguments"] = [
+                w for part in expanded for w in part if w not in plan.family_flags("gcc", "c++")
+            ]
+        return list(entries)
+
+
+def _source_dir(shop: Workshop, project: CMakeProject) -> str:
+    request = shop.job.request
+    folder = os.path.normpath(request.path(project.source_dir))
+    if not os.path.isfile(os.path.join(folder, "CMakeLists.txt")):
+        raise DeclarationError(
+            f"extension {request.name!r}: {folder} has no CMakeLists.txt. Correct 'source_dir'."
+        )
+    return folder
 
 
 def _configure(shop: Workshop, project: CMakeProject, source_dir: str, tree: Tree) -> Inputs | None:

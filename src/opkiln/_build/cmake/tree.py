@@ -61,11 +61,11 @@ class Tree:
 
     def make(self, target: str, search: Sequence[str], jobs: int) -> tuple[list[Inputs | None], list[str]]:
         """Gives what the target was made from, and its objects."""
-        shop, state_file = self._shop, Path(self.folder, _STATE)
+        shop = self._shop
         nodes = set(re.findall(r'(?m)^"\w+" \[label="(.*)"\]$', self._ask("graph", target)))
         given = [node for node in nodes if os.path.isabs(node) and os.path.isfile(node)]
         observer = shop.observer(given)
-        state_file.unlink(missing_ok=True)
+        Path(self.folder, _STATE).unlink(missing_ok=True)
         self._remove_stale_outputs()
         outcome = shop.run([cmake_tool("ninja"), "-C", self.folder, "-j", str(jobs), target])
 
@@ -75,11 +75,16 @@ class Tree:
             made[path] = observer.sibling()
             made[path].read([path])
         if not any(seen.unsettled for seen in made.values()):
-            text = json.dumps(self._state | {name: seen.inputs for name, seen in made.items()}).encode()
-            state_file.write_bytes(digest.of_bytes(text).encode() + b" " + text)
+            self._state |= {name: seen.inputs for name, seen in made.items()}
+            self.keep()
         if outcome.status:
             raise shop.error(f"making the CMake target {target}", outcome)
         return [None if seen.unsettled else seen.inputs for seen in made.values()], objects
+
+    def keep(self) -> None:
+        """Marks the tree as fit to be used again."""
+        text = json.dumps(self._state).encode()
+        Path(self.folder, _STATE).write_bytes(digest.of_bytes(text).encode() + b" " + text)
 
     def _remove_stale_outputs(self) -> None:
         checker = Checker(self._shop.job.anchors)

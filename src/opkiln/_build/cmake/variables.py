@@ -13,6 +13,7 @@ from opkiln._build import plan
 from opkiln._build.requirements import cmake_tool
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
+from opkiln._toolchain import nvcc
 
 _CMAKE_NAMES = {"c": "C", "c++": "CXX"}
 
@@ -21,6 +22,7 @@ def handed_in(shop: Workshop) -> dict[str, str]:
     job = shop.job
     variables = {
         "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
         "CMAKE_MAKE_PROGRAM": cmake_tool("ninja"),
         "CMAKE_POSITION_INDEPENDENT_CODE": "ON",
         "CMAKE_BUILD_RPATH": "$ORIGIN",
@@ -32,7 +34,10 @@ def handed_in(shop: Workshop) -> dict[str, str]:
         "PYBIND11_FINDPYTHON": "ON",
         **dict.fromkeys(("Python_EXECUTABLE", "Python3_EXECUTABLE", "PYTHON_EXECUTABLE"), sys.executable),
         **job.framework.cmake_variables(),
+        **_cuda_variables(shop),
     }
+    if job.request.for_wheel:
+        variables |= {"CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", "CMAKE_INSTALL_RPATH": "$ORIGIN"}
     if (spec := find_spec("pybind11")) and spec.origin:
         variables["pybind11_DIR"] = os.path.join(os.path.dirname(spec.origin), "share", "cmake", "pybind11")
     for language, name in _CMAKE_NAMES.items():
@@ -45,17 +50,41 @@ def flag_environment(shop: Workshop, tree: str) -> dict[str, str]:
     """CMake hands flags to a shell, so they go in response files, where the user's text stays text."""
     job = shop.job
     shown = plan.prefix_maps(plan.shown_folders(job) | {tree: "build"})
-    includes = [f"-I{job.request.path(folder)}" for folder in job.request.include_dirs]
     # CMake puts these before the objects, where a library would be dropped as unneeded.
-    linking = ["-Wl,--push-state,--no-as-needed", *plan.declared_link_flags(job), "-Wl,--pop-state"]
+    linking = ["-Wl,--push-state,--no-as-needed", *shop.plan.own_link_flags(), "-Wl,--pop-state"]
     words = {"LDFLAGS": ["-Wl,-Bsymbolic-functions", *linking]}
     for language, name in _CMAKE_NAMES.items():
-        words[f"{name}FLAGS"] = [
-            *plan.family_flags(shop.compilers[language].family, language),
-            *(*shown, *includes, *job.flag_variables["CPPFLAGS"], *job.flag_variables[f"{name}FLAGS"]),
-            *plan.declared_flags(job, language),
+        family = plan.family_flags(shop.compilers[language].family, language)
+        words[f"{name}FLAGS"] = [*family, *shown, *shop.plan.own_flags(language)]
+    environment = {
+        variable: shlex.quote(f"@{_response_file(tree, listed)}") for variable, listed in words.items()
+    }
+    if shop.toolkit:
+        # CMake adds the architectures itself, and nvcc's own response files have yet another syntax.
+        own = [
+            flag for flag in shop.plan.own_flags("cuda") if flag not in nvcc.architecture_flags(shop.codes)
         ]
-    return {variable: _response_file(tree, listed) for variable, listed in words.items()}
+        host = nvcc.for_host([*plan.family_flags(shop.compilers["c++"].family, "c++"), *shown])
+        environment["CUDAFLAGS"] = shlex.join([*host, *own])
+    return environment
+
+
+def _cuda_variables(shop: Workshop) -> dict[str, str]:
+    if not shop.toolkit:
+        return {"OPKILN_WITH_CUDA": "OFF"}
+    parts = [(code.startswith("compute"), code.partition("_")[2]) for code in shop.codes]
+    return {
+        "OPKILN_WITH_CUDA": "ON",
+        "CMAKE_CUDA_COMPILER": shop.compilers["cuda"].words[0],
+        "CMAKE_CUDA_HOST_COMPILER": shop.compilers["c++"].words[0],
+        "CMAKE_CUDA_ARCHITECTURES": ";".join(f"{n}-{'virtual' if is_ptx else 'real'}" for is_ptx, n in parts)
+        or "OFF",
+        "CUDAToolkit_ROOT": shop.toolkit.home,
+        # torch's CMake files heed this one alone.
+        "TORCH_CUDA_ARCH_LIST": " ".join(
+            re.sub(r"\d[af]?$", r".\g<0>", n) + "+PTX" * is_ptx for is_ptx, n in parts
+        ),
+    }
 
 
 def _response_file(tree: str, words: Sequence[str]) -> str:
@@ -63,4 +92,4 @@ def _response_file(tree: str, words: Sequence[str]) -> str:
     path = os.path.join(tree, f"{digest.of_value(words)}.rsp")
     with open(path, "wb") as file:
         file.writelines(os.fsencode(re.sub(r"""[\s\\'"]""", r"\\\g<0>", word) + "\n") for word in words)
-    return shlex.quote(f"@{path}")
+    return path

@@ -23,7 +23,7 @@ from opkiln._frameworks.recipe import HeaderRecipe, Overlay
 from opkiln._toolchain import flags
 
 # gcc first collects garbage at twice this many KiB: above what lean headers take, below what stock ones do.
-_GCC_TUNING = ("--param", "ggc-min-heapsize=720000")
+_GCC_TUNING = ("--param", "ggc-min-heapsize=720000", "-pipe")
 _NO_RECIPE = HeaderRecipe((), {}, (), "", "")
 _BLAMES_PRECOMPILED = re.compile(
     r"\[-W(error=)?invalid-pch\]|PCH|precompiled (header|file)|AST file|prefix\.h(\.gch)?'?: "
@@ -48,7 +48,7 @@ class HeaderChoice:
         self._precompiled: orders.Precompiled | None = None
         self._stock = self._no_precompiled = False
         if self._recipe.overlays:
-            self._files = shop.scanner.closure([source])
+            self._files = shop.scanner.closure([source, *shop.job.public_headers])
             culprits = shop.store.read_note(self._note_key("needs stock headers"))
             self._stock = culprits is not None and not shop.force and set(culprits) <= self._words()
             self._choose()
@@ -63,9 +63,12 @@ class HeaderChoice:
         precompiled = self._precompiled.flags(self._compiler.family) if self._precompiled else []
         return [*_as_system(folders), *precompiled]
 
+    def is_lean(self) -> bool:
+        """Then the compiler has memory to spare, compared with a stock build."""
+        return bool(self._overlays) and self._overlays == list(self._recipe.overlays)
+
     def tuning(self) -> Sequence[str]:
-        lean = self._overlays and self._overlays == list(self._recipe.overlays)
-        return _GCC_TUNING if lean and self._compiler.family == "gcc" else ()
+        return _GCC_TUNING if self.is_lean() and self._compiler.family == "gcc" else ()
 
     def shown_folders(self) -> dict[str, str]:
         folders = [self._extras_folder, *self._overlay_folders()]
@@ -96,7 +99,9 @@ class HeaderChoice:
         self._choose(keep_precompiled=True)
         if self._summary() == before and self._overlays and (culprits := self._culprits(outcome)) is not None:
             self._stock = True
-            self._shop.store.write_note(self._note_key("needs stock headers"), sorted(self._words() & {*culprits}))
+            self._shop.store.write_note(
+                self._note_key("needs stock headers"), sorted(self._words() & {*culprits})
+            )
             _log.detail(f"{self._source} needs the full headers ({', '.join(culprits)})", self._verbose)
             self._choose()
         return self._summary() != before
@@ -155,7 +160,9 @@ class HeaderChoice:
         own += [job.request.path(folder) for listed in job.search_variables.values() for folder in listed]
         lean = [*self._overlay_folders(), *plan.fixed_include_dirs(job)]
         built_in = [folder for folder in compiler.include_dirs if folder not in (*own, *lean)]
-        shown = {folder: name for folder, name in plan.shown_folders(job).items() if name == job.framework.name}
+        shown = {
+            folder: name for folder, name in plan.shown_folders(job).items() if name == job.framework.name
+        }
         environment = {name: job.environment[name] for name in ("recipe", "framework", "machine", "python")}
         return orders.Order(
             identity=digest.of_value([shop.compiler_identity(self._language), environment]),
@@ -199,15 +206,18 @@ class HeaderChoice:
         included = {header_name(text) for path in self._files for text in scanner.includes(path)}
         doors = [door for door in self._recipe.doors if door in included] or list(self._recipe.doors)
         overlays = [os.path.basename(folder) for folder in self._overlay_folders()]
-        key = digest.of_value([shop.compiler_identity(self._language), shop.job.environment, doors, overlays, self._extras])
+        key = digest.of_value(
+            [shop.compiler_identity(self._language), shop.job.environment, doors, overlays, self._extras]
+        )
         if known := shop.store.read_note(key):
             return Survey(*known)
         folder = shop.folder()
         source, text, rule = (os.path.join(folder, name) for name in ("doors.h", "doors.i", "doors.d"))
         with open(source, "w", encoding="utf-8") as file:
             file.writelines(f"#include <{door}>\n" for door in doors)
-        start = [*self._compiler.words, *plan.family_flags(self._compiler.family, self._language)]
-        end = [*self._own_flags, "-w", "-x", "c++", source]
+        host = shop.compilers["c++"]
+        start = [*host.words, *plan.family_flags(host.family, "c++")]
+        end = [*shop.flags["c++"], "-w", "-x", "c++", source]
         lean = _as_system([self._extras_folder, *self._overlay_folders()])
         commands = [[*start, *lean, *end, "-M", "-MF", rule], [*start, *end, "-E", "-dD", "-o", text]]
         if any(outcome.status for outcome in shop.runner.map(shop.run, commands, 2)):
@@ -229,7 +239,11 @@ class HeaderChoice:
 
     def _names(self) -> set[str]:
         in_files = (name for path in self._files for name in self._shop.scanner.file(path).names)
-        values = (flag.partition("=")[2] for flag in flags.values_of(self._own_flags, ["-D"]) if "EXTENSION_NAME" not in flag)
+        values = (
+            flag.partition("=")[2]
+            for flag in flags.values_of(self._own_flags, ["-D"])
+            if "EXTENSION_NAME" not in flag
+        )
         return {*in_files, *re.findall(r"[\w:]+", " ".join(values))}
 
     def _words(self) -> set[str]:

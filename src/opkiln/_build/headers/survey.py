@@ -19,8 +19,12 @@ _UNDECLARED = re.compile(
     r"""|(?:undeclared identifier|unknown type name|no (?:template|type|struct|class) named) '(\w+)'"""
     r"""|no member named '(\w+)' in (?:the global )?namespace|namespace "[\w:]+" has no member "(\w+)["]"""
 )
-_SOURCES_OWN_FAULT = re.compile(r"has no member|no member named|No such file|file not found|cannot open source")
-_NEEDS_A_DEFINITION = re.compile(r"incomplete type|undefined template|expected namespace name")
+_SOURCES_OWN_FAULT = re.compile(
+    r"has no member|no member named|No such file|file not found|cannot open source"
+)
+_NEEDS_A_DEFINITION = re.compile(
+    r"incomplete type|undefined template|expected namespace name|must be a (class or )?namespace name"
+)
 _NOT_NAMES = ("__attribute__", "decltype", "noexcept", "static_assert", "void", "sizeof", "requires")
 
 

@@ -10,9 +10,8 @@ from opkiln._build.headers import orders
 from opkiln._build.headers.choice import HeaderChoice
 from opkiln._build.progress import Progress
 from opkiln._build.runner import Runner, job_count
-from opkiln._build.workshop import Workshop
+from opkiln._build.workshop import open_workshop
 from opkiln._cache import upkeep
-from opkiln._cache.publish import work_folder
 from opkiln._cache.store import Store
 from opkiln._errors import UnavailableError
 from opkiln._frameworks import find_framework
@@ -50,12 +49,12 @@ def _usual_orders(store: Store, settings: Settings) -> Iterator[orders.Order]:
             continue
         for tuned in (True, False) if recipe else ():
             assert recipe
-            with work_folder(store) as work:
-                source = os.path.join(work, "usual.cpp")
-                with open(source, "w", encoding="utf-8") as file:
-                    file.write(recipe.usual_source)
-                job = Job(Request("usual", name, work, (source,), tuned=tuned), settings)
-                if order := HeaderChoice(Workshop(job, store, work, force=False), source, "c++", work).order:
+            job = Job(
+                Request("usual", name, store.folder, inline=(("usual.cpp", ""),), tuned=tuned), settings
+            )
+            with open_workshop(job, store) as shop:
+                source = os.path.join(shop.keep_texts({"usual.cpp": recipe.usual_source}), "usual.cpp")
+                if order := HeaderChoice(shop, source, "c++", shop.folder()).order:
                     yield order
 
 

@@ -22,13 +22,19 @@ if TYPE_CHECKING:
 class Adapter(Framework):
     name = "paddle"
     folder: str
+    facts: dict[str, str]
+    distribution = "paddlepaddle"
     uses_python = True
+    links_cuda = True
     compile_memory = 2**30
 
     def __init__(self) -> None:
         self.folder = package_folder("paddle", "paddlepaddle")
         build = assignments_in(f"{self.folder}/version/__init__.py")
         self.facts = {"paddle": build["full_version"]}
+        if build.get("cuda_version", "False") != "False":
+            self.cuda_version = build["cuda_version"]
+            self.facts["CUDA"] = build["cuda_version"].partition(".")[0]
         self.identity = (build["full_version"], build.get("commit"), build.get("cuda_version"))
 
     def include_dirs(self) -> list[str]:
@@ -39,6 +45,10 @@ class Adapter(Framework):
 
     def compile_flags(self, request: Request, language: str) -> list[str]:
         flags = ["-DPADDLE_WITH_CUSTOM_KERNEL", f"-DPADDLE_EXTENSION_NAME={request.name}"]
+        if self.cuda_version and request.cuda == "required":
+            flags.append("-DPADDLE_WITH_CUDA")
+        if language == "cuda":
+            flags += ["-DEIGEN_USE_GPU", "--expt-relaxed-constexpr"]
         return flags if language == "c" else [*flags, "-D_GLIBCXX_USE_CXX11_ABI=1", "-std=c++17"]
 
     def link_flags(self, request: Request) -> list[str]:
@@ -48,6 +58,9 @@ class Adapter(Framework):
             "-l:libpaddle.so",
             "-Wl,--pop-state",
         ]
+
+    def lacks_cuda(self) -> str | None:
+        return None if self.cuda_version else "this Paddle is built without CUDA. Install paddlepaddle-gpu."
 
     def cmake_variables(self) -> dict[str, str]:
         return {

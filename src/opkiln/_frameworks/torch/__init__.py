@@ -23,7 +23,10 @@ _FIRST_WITH_CXX20 = (2, 12)
 class Adapter(Framework):
     name = "torch"
     folder: str
+    facts: dict[str, str]
+    distribution = "torch"
     uses_python = True
+    links_cuda = True
     compile_memory = 2**31
 
     def __init__(self) -> None:
@@ -38,6 +41,10 @@ class Adapter(Framework):
         # A release's CPU and CUDA builds share one C++ ABI; a build from source is known by its commit.
         is_release = release.replace(".", "").isdecimal()
         self.facts = {"torch": release if is_release else f"{release}+{build.get('git_version', '')[:10]}"}
+        self._label = build["__version__"]
+        if build.get("cuda", "None") != "None":
+            self.cuda_version = build["cuda"]
+            self.facts["CUDA"] = build["cuda"].partition(".")[0]
         core = f"{self.folder}/lib/libtorch_cpu.so"
         self.identity = (
             build["__version__"],
@@ -55,6 +62,9 @@ class Adapter(Framework):
         flags = [f"-DTORCH_EXTENSION_NAME={request.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
         if language != "c":
             flags.append("-std=c++20" if self._version >= _FIRST_WITH_CXX20 else "-std=c++17")
+        if language == "cuda":
+            omitted = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+            flags += [*(f"-D__CUDA_NO_{name}__" for name in omitted), "--expt-relaxed-constexpr"]
         return flags
 
     def link_flags(self, request: Request) -> list[str]:
@@ -62,6 +72,16 @@ class Adapter(Framework):
         if request.executable:
             return [*flags, "-Xlinker", "-rpath", "-Xlinker", f"{self.folder}/lib"]
         return [*flags, "-ltorch_python"]
+
+    def cuda_link_flags(self) -> list[str]:
+        return [f"-L{self.folder}/lib", "-lc10_cuda", "-ltorch_cuda"]
+
+    def lacks_cuda(self) -> str | None:
+        return (
+            None
+            if self.cuda_version
+            else f"torch {self._label} is built without CUDA. Install a CUDA build of it."
+        )
 
     def cmake_variables(self) -> dict[str, str]:
         return {

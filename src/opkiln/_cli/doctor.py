@@ -1,0 +1,172 @@
+"""`opkiln doctor`: what this machine has, fit to paste into a bug report."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from opkiln import __version__, _host
+from opkiln._cli import targets
+from opkiln._cli.output import add_report, in_units, report, table
+from opkiln._errors import OpkilnError, UnavailableError
+from opkiln._settings import read_settings
+from opkiln._spec.request import FRAMEWORKS
+
+if TYPE_CHECKING:
+    from opkiln._cli.output import Commands
+
+_VARIABLES = (
+    "CC",
+    "CXX",
+    "CUDACXX",
+    "CUDA_HOME",
+    "CUDA_PATH",
+    "CUDA_VISIBLE_DEVICES",
+    "TORCH_CUDA_ARCH_LIST",
+    "MAX_JOBS",
+)
+_SETTINGS = ("CACHE_DIR", "CACHE_SIZE", "JOBS", "JIT", "VERBOSE", "FAST_HEADERS", "FRAMEWORKS", "PREBUILD")
+
+
+class Row(NamedTuple):
+    section: str
+    name: str
+    state: str
+    """"ok", "absent" (which may be fine) or "problem"."""
+    detail: str
+
+
+def add_to(commands: Commands) -> None:
+    parser = add_report(
+        commands, "doctor", "show compilers, CUDA, frameworks, and each extension's status", _execute
+    )
+    parser.add_argument("target", metavar="TARGET", nargs="?", help=targets.HELP)
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    _host.require_linux()
+    rows = [*_system(), *_compilers(), *_cuda(), *_frameworks(), *_environment()]
+    rows += _extensions(arguments.target) if arguments.target else []
+    shown = [
+        (
+            row.section if row.section != above.section or row is above else "",
+            row.name,
+            row.state,
+            row.detail.replace("\n", " "),
+        )
+        for above, row in zip([rows[0], *rows], rows, strict=False)
+    ]
+    report(arguments, {"checks": [row._asdict() for row in rows]}, table(shown))
+    return int(any(row.state == "problem" for row in rows))
+
+
+def _check(section: str, name: str, find: Callable[[], str], failing: str = "problem") -> Row:
+    try:
+        return Row(section, name, "ok", find())
+    except OpkilnError as error:
+        return Row(section, name, failing, str(error))
+
+
+def _system() -> Iterator[Row]:
+    from opkiln._build.plan import python_include_dirs
+    from opkiln._cache.location import writable_store
+    from opkiln._host import cpu, resources
+    from opkiln._spec.targets import CPU_LEVELS
+
+    yield Row("system", "opkiln", "ok", __version__)
+    yield Row("system", "Python", "ok", f"{platform.python_version()} at {sys.executable}")
+    header = f"{python_include_dirs()[0]}/Python.h"
+    yield Row("system", "Python.h", "ok" if os.path.isfile(header) else "absent", header)
+    levels = [
+        name
+        for name, (kind, needs) in CPU_LEVELS.items()
+        if kind == _host.machine() and cpu.features() >= {*needs}
+    ]
+    size = f"{resources.cores()} cores, {in_units(resources.free_memory())} free"
+    yield Row(
+        "system", "machine", "ok", f"{(levels or [_host.machine()])[-1]}, glibc {_host.glibc()}, {size}"
+    )
+    yield _check("system", "cache", lambda: writable_store(read_settings().cache_dir).folder)
+
+
+def _compilers() -> Iterator[Row]:
+    from functools import partial
+
+    from opkiln._build.requirements import cmake_tool
+    from opkiln._toolchain.commands import child_environment, command_for
+    from opkiln._toolchain.compiler import probe
+
+    def describe(language: str) -> str:
+        found = probe(command_for(language), language, [], "/", child_environment("/", "/tmp"))
+        return f"{found.version} at {found.words[0]}"
+
+    for language in ("c", "c++"):
+        yield _check("compilers", language.upper(), partial(describe, language))
+    for tool in ("cmake", "ninja"):
+        yield _check("compilers", tool, partial(cmake_tool, tool), failing="absent")
+
+
+def _cuda() -> Iterator[Row]:
+    from opkiln._host import gpu
+    from opkiln._toolchain.toolkit import places
+
+    for place in places():
+        if place.nvcc:
+            yield Row("CUDA", place.source, "ok", f"{place.version() or 'unknown version'} at {place.nvcc}")
+        else:
+            yield Row(
+                "CUDA", place.source, "problem" if place.explicit else "absent", f"no nvcc ({place.sought})"
+            )
+    gpus = ", ".join(f"sm_{major}{minor}" for major, minor in gpu.visible())
+    driver = "; the driver supports CUDA {}.{}".format(*version) if (version := gpu.driver()) else ""
+    yield Row("CUDA", "GPUs", "ok" if gpus else "absent", gpus + driver or "none visible")
+
+
+def _frameworks() -> Iterator[Row]:
+    from opkiln._frameworks import adapter_for, find_framework
+    from opkiln._toolchain.toolkit import find_toolkit
+
+    for name in (name for name in FRAMEWORKS if adapter_for(name).distribution):
+        try:
+            framework = find_framework(name)
+        except UnavailableError as error:
+            yield Row("frameworks", name, "absent", str(error))
+            continue
+        command = find_toolkit(name, framework.cuda_version)[0]
+        cuda = (
+            framework.lacks_cuda() or command.obstacle or f"CUDA operators are built with {command.program}."
+        )
+        yield Row("frameworks", name, "ok", f"{framework.identity[0]} at {framework.folder}; {cuda}")
+
+
+def _environment() -> Iterator[Row]:
+    from opkiln._toolchain import commands
+
+    names = (
+        *(f"OPKILN_{name}" for name in _SETTINGS),
+        *_VARIABLES,
+        *commands.FLAG_VARIABLES,
+        *commands.SEARCH_VARIABLES,
+    )
+    return (Row("environment", name, "ok", os.environ[name]) for name in names if name in os.environ)
+
+
+def _extensions(target: str) -> Iterator[Row]:
+    from opkiln._resolve.conflicts import installed_conflicts
+    from opkiln._resolve.status import status_of
+
+    requests = targets.requests_in(target)
+    if package := requests[0].package:
+        yield from (
+            Row("conflicts", text.split()[0], "problem", text) for text in installed_conflicts(package)
+        )
+    for request in requests:
+        status = status_of(request)
+        origin = {"build": "would be compiled", "cache": "in the cache"}.get(status.origin or "", "prebuilt")
+        yield Row(
+            "extensions", request.name, "ok" if status else "problem", " ".join(status.reasons) or origin
+        )

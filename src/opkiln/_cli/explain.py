@@ -1,0 +1,69 @@
+"""`opkiln explain`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from opkiln._cli import targets
+from opkiln._cli.output import add_report, report
+from opkiln._errors import OpkilnError
+from opkiln._settings import read_settings
+from opkiln._spec.request import Request
+
+if TYPE_CHECKING:
+    from opkiln._cli.output import Commands
+
+
+def add_to(commands: Commands) -> None:
+    summary = (
+        "say which library would load, why each other is turned down, and what changed since the last build"
+    )
+    parser = add_report(commands, "explain", summary, _execute)
+    parser.add_argument("target", metavar="TARGET", help=targets.HELP)
+    parser.add_argument("names", metavar="NAME", nargs="*", help="only these extensions")
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    explained = [_explain(request) for request in targets.requests_in(arguments.target, arguments.names)]
+    report(arguments, {"extensions": explained}, (line for entry in explained for line in _lines(entry)))
+    return int(not all(entry["available"] for entry in explained))
+
+
+def _explain(request: Request) -> dict[str, Any]:
+    from opkiln._resolve import reasons
+    from opkiln._resolve.status import peek, status_of
+
+    status = status_of(request)
+    entry = {
+        "name": request.name,
+        "available": status.available,
+        "origin": status.origin,
+        "reasons": status.reasons,
+    }
+    try:
+        job, found = peek(request, read_settings())
+    except OpkilnError:
+        job = found = None
+    return entry | {
+        "library": found and found.library.path,
+        "record": found and {key: value for key, value in found.library.record.items() if key != "contents"},
+        "turned_down": [*reasons.why_not_prebuilt(job), *reasons.why_not_cached(job)] if job else [],
+        "changes": reasons.changes_since_last_build(job) if job and not found else [],
+    }
+
+
+def _lines(entry: dict[str, Any]) -> Iterator[str]:
+    if not entry["available"]:
+        yield f"{entry['name']}: cannot be loaded"
+    elif entry["library"]:
+        yield f"{entry['name']}: would load from {'the cache' if entry['origin'] == 'cache' else 'its package'}"
+        yield f"  {entry['library']}"
+    else:
+        yield f"{entry['name']}: would be compiled"
+    yield from (f"  {line}" for reason in entry["reasons"] for line in reason.splitlines())
+    for title, key in (("turned down", "turned_down"), ("since the last build", "changes")):
+        yield from [f"  {title}:", *(f"    {line}" for line in entry[key])] if entry[key] else []
+    if entry["changes"] is None:
+        yield "  this cache has seen no build of it from this folder"

@@ -1,0 +1,73 @@
+"""`opkiln init`."""
+
+from __future__ import annotations
+
+import argparse
+import keyword
+import re
+import shlex
+import string
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opkiln._errors import DeclarationError
+from opkiln._frameworks import adapter_for
+from opkiln._spec.request import FRAMEWORKS
+
+if TYPE_CHECKING:
+    from opkiln._cli.output import Commands
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+class _Template(string.Template):
+    delimiter = "@"
+
+
+def add_to(commands: Commands) -> None:
+    summary = "start a package with one working operator and its test"
+    parser = commands.add_parser("init", help=summary, description=summary)
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the package is named after it")
+    parser.add_argument("--framework", required=True, choices=FRAMEWORKS)
+    parser.set_defaults(execute=_execute)
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    folder, framework = arguments.folder, arguments.framework
+    package = re.sub(r"[\s._-]+", "_", folder.resolve().name.lower()).strip("_")
+    if not re.fullmatch(r"[a-z]\w*", package, re.A) or keyword.iskeyword(package):
+        raise DeclarationError(
+            f"{package!r} cannot name a package. Choose a folder name of ASCII letters and digits."
+        )
+    if package in (*sys.stdlib_module_names, *FRAMEWORKS, "opkiln"):
+        raise DeclarationError(
+            f"a package named {package!r} would clash with that module. Choose another name."
+        )
+    dependencies = filter(None, ["opkiln", adapter_for(framework).distribution])
+    values = {"package": package, "distribution": package.replace("_", "-"), "framework": framework}
+    values["dependencies"] = ", ".join(f'"{name}"' for name in dependencies)
+    files = {
+        folder / "pyproject.toml": "common/pyproject.toml",
+        folder / f"src/{package}/opkiln.toml": "common/opkiln.toml",
+        folder / f"src/{package}/__init__.py": f"{framework}/init.py",
+        folder / f"src/{package}/csrc/square.cpp": f"{framework}/square.cpp",
+        folder / "tests/test_square.py": f"{framework}/test.py",
+    }
+    if taken := [path for path in files if path.exists()]:
+        raise DeclarationError(f"{taken[0]} exists, so nothing was written. Choose a new folder.")
+    try:
+        for path, template in files.items():
+            text = _Template((_TEMPLATES / f"{template}.in").read_text(encoding="utf-8")).substitute(values)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise DeclarationError(
+            f"cannot write {error.filename} ({error.strerror}). Choose another folder."
+        ) from None
+    place = shlex.quote(str(folder.resolve()))
+    print(f"Created the package {package}. Install and test it in this environment:\n")
+    print(
+        f"  pip install hatchling editables pytest\n  pip install --no-build-isolation -e {place}\n  pytest {place}"
+    )
+    return 0

@@ -1,0 +1,31 @@
+"""A command's TARGET: an opkiln.toml, its folder, or an installed package."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from opkiln._errors import DeclarationError
+from opkiln._spec.request import Request
+from opkiln._spec.toml import FILE_NAME, Declarations, file_in_package
+
+HELP = "an opkiln.toml, its folder, or an installed package"
+
+
+def requests_in(target: str, names: Sequence[str] = ()) -> list[Request]:
+    declared = Declarations(_file_of(target))
+    return [declared.request(name) for name in names or declared.requests]
+
+
+def _file_of(target: str) -> str:
+    if os.path.isfile(target) or os.path.isfile(os.path.join(target, FILE_NAME)):
+        return target
+    # A project's root stands for its one package.
+    below = [path for pattern in ("*", "src/*") for path in Path(target).glob(f"{pattern}/{FILE_NAME}")]
+    if len(below) == 1:
+        return str(below[0])
+    if not below and all(part.isidentifier() for part in target.split(".")):
+        return file_in_package(target)
+    found = f" Name one of: {', '.join(map(str, below))}." if below else ""
+    raise DeclarationError(f"{target} is not {HELP}.{found}")

@@ -1,0 +1,74 @@
+"""The CUDA side of a job: its toolkit and its GPU architectures. Nothing here starts a process."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+
+from opkiln._errors import DeclarationError, UnavailableError
+from opkiln._frameworks.base import Framework
+from opkiln._host import gpu
+from opkiln._log import warn_once
+from opkiln._spec.request import Request
+from opkiln._spec.targets import gpu_codes, split_code
+from opkiln._toolchain.toolkit import find_toolkit
+
+# Between them these run on every GPU from Turing on; the last also as PTX, for GPUs to come.
+DEFAULT_CODES = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
+_CHOOSES_ARCHITECTURE = re.compile(r"--?(gencode|generate-code|arch|gpu-architecture)(=|$)")
+
+
+class Cuda:
+    def __init__(self, request: Request, framework: Framework) -> None:
+        # An operator that links to none of the framework's CUDA parts can be built for a wheel without them.
+        if (lack := framework.lacks_cuda()) and (framework.links_cuda or not request.for_wheel):
+            raise UnavailableError(f"extension {request.name!r} needs CUDA, but {lack}")
+        self._request = request
+        self.command, self.home = find_toolkit(framework.name, framework.cuda_version)
+        self.chosen_by_flags = any(map(_CHOOSES_ARCHITECTURE.match, request.cudaflags))
+        self.listed = () if self.chosen_by_flags else request.cuda_archs or _listed_in_environment()
+        """The architectures that were asked for. Empty if any will do that serve the visible GPUs."""
+
+    def native_identity(self) -> list[str]:
+        """What `-arch=native` stands for here."""
+        is_native = self.chosen_by_flags and any(flag.endswith("native") for flag in self._request.cudaflags)
+        return [f"sm_{major}{minor}" for major, minor in gpu.visible()] if is_native else []
+
+    def codes_to_build(self, offered: Collection[int], version: str) -> tuple[str, ...]:
+        """`offered` are the architectures that nvcc has, such as 90."""
+        name, highest = self._request.name, max(offered)
+        if self.chosen_by_flags:
+            return ()
+        # A wheel is for other machines, whatever GPU this one has.
+        visible = (
+            () if self._request.for_wheel else sorted({major * 10 + minor for major, minor in gpu.visible()})
+        )
+        if not self.listed and not visible:
+            machine_code = [code for code in DEFAULT_CODES if int(code[3:]) in offered]
+            codes = (*machine_code, machine_code[-1].replace("sm", "compute"))
+            reason = "is going into a wheel" if self._request.for_wheel else "sees no GPU"
+            warn_once(
+                f"{name} {reason} and lists no architectures, so it is built for {', '.join(codes)}. "
+                "Set TORCH_CUDA_ARCH_LIST to the ones you need to build faster."
+            )
+            return codes
+        # A GPU that is newer than nvcc gets PTX.
+        codes = self.listed or tuple(f"sm_{n}" if n <= highest else f"compute_{highest}" for n in visible)
+        for code in codes:
+            _, (major, minor), suffix = split_code(code)
+            if major * 10 + minor not in offered or major < {"": 0, "a": 9, "f": 10}[suffix]:
+                remedy = "Correct the list of architectures, or use" if self.listed else "For this GPU, use"
+                raise UnavailableError(
+                    f"extension {name!r}: nvcc {version} cannot build for {code}. It offers "
+                    f"{' '.join(f'{n // 10}.{n % 10}' for n in sorted(offered))}, with 'a' from 9.0 and 'f' "
+                    f"from 10.0. {remedy} another CUDA toolkit."
+                )
+        return tuple(dict.fromkeys(codes))
+
+
+def _listed_in_environment() -> tuple[str, ...]:
+    try:
+        return gpu_codes([os.environ.get("TORCH_CUDA_ARCH_LIST", "")])
+    except ValueError as error:
+        raise DeclarationError(f"TORCH_CUDA_ARCH_LIST has {error}") from None

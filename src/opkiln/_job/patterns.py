@@ -1,0 +1,33 @@
+"""Patterns of files, and the errors for files that are not there. A plain warm load needs neither."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Callable
+
+from opkiln._errors import DeclarationError, did_you_mean
+from opkiln._spec.request import Request
+
+
+def expand(request: Request, declared: str, what: str, wanted: Callable[[str], bool]) -> list[str]:
+    """The files that a pattern matches. `what` is such as "source file"."""
+    root = request.root.rstrip("/") + "/"
+    pattern = declared.removeprefix(root).removeprefix("./")
+    if request.tuned and any(mark in pattern for mark in "*?["):
+        matches = map(request.path, sorted(glob.glob(pattern, root_dir=root, recursive=True)))
+        if paths := [path for path in matches if wanted(path) and os.path.isfile(path)]:
+            return paths
+        raise DeclarationError(
+            f"extension {request.name!r}: the pattern {declared!r} matches no {what} in {request.root}. "
+            "Correct it, or set 'root' to the folder that it starts from."
+        )
+    folder, name = os.path.split(request.path(pattern))
+    is_listable = os.path.isdir(folder) and os.access(folder, os.R_OK)
+    hint = did_you_mean(name, os.listdir(folder) if is_listable else ())
+    start = (
+        "" if os.path.isabs(declared) else f" Relative paths start at {request.root}; 'root' changes that."
+    )
+    raise DeclarationError(
+        f"extension {request.name!r}: the {what} {folder}/{name} does not exist.{hint}{start or ' Correct the path.'}"
+    )

@@ -1,0 +1,1 @@
+"""Wheels that carry sources and prebuilt libraries."""

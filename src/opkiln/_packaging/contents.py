@@ -1,0 +1,32 @@
+"""The files that a distribution must have for an extension to be compiled from it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from opkiln._build.scan import Scanner
+from opkiln._job import find_public_headers, find_sources
+from opkiln._spec.request import Request
+from opkiln._toolchain import flags
+
+
+def needed_files(request: Request) -> Iterator[str]:
+    """Those that the declaration reaches by relative paths. What has a full path belongs to the machine."""
+    words = [*request.cflags, *request.cxxflags, *request.cudaflags, *request.ldflags]
+    declared = [*request.include_dirs, *flags.values_of(words, flags.INCLUDE_OPTIONS)]
+    folders = [request.path(folder) for folder in declared if not os.path.isabs(folder)]
+    files = Scanner(folders).closure([*find_sources(request), *find_public_headers(request)])
+    files += flags.named_files([word for word in words if not os.path.isabs(word)], request.root)
+    if request.cmake:
+        files.append(os.path.join(request.path(request.cmake.source_dir), "CMakeLists.txt"))
+    if request.library:
+        files.append(request.path(request.library))
+    for folder in map(request.path, request.library_dirs):
+        names = os.listdir(folder) if os.path.isdir(folder) else []
+        files += [f"{folder}/{name}" for name in names if name.partition(".")[0][3:] in request.libraries]
+    return (
+        os.path.normpath(path)
+        for path in files
+        if path.startswith(request.root + "/") and os.path.isfile(path)
+    )

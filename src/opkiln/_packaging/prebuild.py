@@ -1,0 +1,114 @@
+"""Builds a package's libraries, and lays them out as a wheel ships them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from opkiln import _host
+from opkiln._cache import digest
+from opkiln._cache.anchors import Anchors
+from opkiln._cache.inputs import Checker, Inputs
+from opkiln._cache.location import readable_stores
+from opkiln._cache.observe import no_inputs
+from opkiln._errors import BuildError, DeclarationError
+from opkiln._job import Job, find_sources
+from opkiln._job.cpu import levels_for
+from opkiln._resolve import Resolved, all_of, prebuilt, resolve
+from opkiln._settings import Settings
+from opkiln._spec.request import Request
+
+
+def prebuild(request: Request, settings: Settings, shipped: Collection[str], into: Path) -> None:
+    """Adds a folder to `into` for each CPU level, and for with and without CUDA where that is optional."""
+    request = _for_wheel(request)
+    for level in levels_for(request, _host.machine()) or [""]:
+        variant = request._replace(cpu_variants=(level,) if level else ())
+        resolved = resolve(variant, settings)
+        _lay_out(resolved, settings, shipped, into)
+        has_more = request.cmake or find_sources(request._replace(cuda="off"))
+        if request.cuda == "optional" and resolved.library.record["cuda"] and has_more:
+            _lay_out(resolve(variant._replace(cuda="off"), settings), settings, shipped, into)
+
+
+def still_fitting(request: Request, folder: Path) -> Iterator[tuple[Path, prebuilt.Label]]:
+    """The libraries in `folder` that were built from today's sources, for whichever framework version."""
+    anchors = Anchors({"root": request.root})
+    for variant in sorted(folder.glob("*")):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            label = prebuilt.read_label(str(variant))
+            is_whole = digest.of_file(str(variant / label["record"]["file"]))[0] == label["digest"]
+            sources = find_sources(request._replace(cuda="required" if label["record"]["cuda"] else "off"))
+            same = label["declaration"] == prebuilt.declaration_of(request, sources)
+            if is_whole and same and not any(Checker(anchors).changes(label["inputs"])):
+                yield variant, label
+
+
+def _for_wheel(request: Request) -> Request:
+    for dependency in request.depends:
+        if len(levels_for(dependency, _host.machine())) > 1:
+            raise DeclarationError(
+                f"{request.name!r} is linked to one build of {dependency.name!r}, which has several 'cpu_variants'. "
+                "Keep one level there, or choose among them inside that library."
+            )
+    return request._replace(for_wheel=True, depends=tuple(map(_for_wheel, request.depends)))
+
+
+def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], into: Path) -> None:
+    library = resolved.library
+    record = library.record
+    job = Job(
+        resolved.request._replace(cuda="required" if record["cuda"] else "off"),
+        settings,
+        all_of(resolved.dependencies),
+    )
+    label: prebuilt.Label = {
+        "format": prebuilt.FORMAT,
+        "digest": digest.of_file(library.path)[0],
+        "identity": library.digest,
+        "size": os.path.getsize(library.path),
+        "declaration": prebuilt.declaration_of(job.request, job.sources),
+        "inputs": _shipped_inputs(job, library.digest, shipped),
+        "record": record,
+    }
+    # One name for each kind of machine served, so that a newer build replaces an older one.
+    parts = [f"{name}{value.lstrip('>=')}" for name, value in record["facts"].items()] + [
+        *job.request.cpu_variants
+    ]
+    audience = digest.of_value(
+        [record["facts"], record["machine"], record["python"], record["cpu"], record["cuda"]]
+    )
+    folder = into / "-".join([*(part.replace(" ", "") for part in parts), audience[:8]])
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for name in (record["file"], *record["companions"]):
+        shutil.copyfile(os.path.join(os.path.dirname(library.path), name), folder / name)
+        (folder / name).chmod(0o755)
+    (folder / prebuilt.LABEL_FILE).write_text(json.dumps(label, indent=1, sort_keys=True), encoding="utf-8")
+
+
+def _shipped_inputs(job: Job, library_digest: str, shipped: Collection[str]) -> Inputs:
+    """What can be checked where the wheel is installed. Fingerprints would differ from build to build."""
+    results = (
+        r for store in readable_stores(job.settings.cache_dir) for r in store.matches(job.key, job.anchors)
+    )
+    result = next((result for result in results if result["artifact"].endswith(library_digest)), None)
+    if result is None:
+        raise BuildError(f"the sources of {job.request.name!r} changed while it was built. Build again.")
+    read, inputs = result["inputs"], no_inputs()
+    folders = {str(parent) for path in shipped for parent in Path(path).parents}
+
+    def place(name: str) -> str:
+        return os.path.normpath(job.anchors.concrete(name)) if name.startswith("<root>") else ""
+
+    files, absent = read["project"]["files"].items(), read["project"]["absent"].items()
+    inputs["project"]["files"] = {name: [known[0], None] for name, known in files if place(name) in shipped}
+    inputs["project"]["absent"] = {name: [known[0], None] for name, known in absent if place(name) in folders}
+    inputs["queries"] = {
+        query: answer for query, answer in read["queries"].items() if query.startswith("glob <root>")
+    }
+    return inputs

@@ -1,0 +1,99 @@
+"""Finds the CUDA toolkit. Nothing here starts a process."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from opkiln._host import find_program
+from opkiln._log import warn_once
+from opkiln._records import NamedTuple
+from opkiln._toolchain.commands import Command, words_of
+
+USUAL_HOME = "/usr/local/cuda"
+_PIP_MAJORS = (14, 13)  # earlier wheels have no nvcc
+
+
+class Place(NamedTuple):
+    source: str
+    """Such as "CUDA_HOME"."""
+    sought: str
+    nvcc: str | None
+    explicit: bool = False
+
+    def home(self) -> str | None:
+        if not self.nvcc:
+            return None
+        with open(self.nvcc, "rb") as file:
+            start = file.read(4096)
+        # The nvcc on the PATH is often a script that calls the real one.
+        called = re.search(rb"/[^\s\"']*/bin/nvcc\b", start) if start.startswith(b"#!") else None
+        return os.path.dirname(
+            os.path.dirname(os.path.realpath(os.fsdecode(called[0]) if called else self.nvcc))
+        )
+
+    def version(self) -> str | None:
+        home = self.home()
+        for folder in (
+            ("include", "targets/x86_64-linux/include", "targets/sbsa-linux/include") if home else ()
+        ):
+            try:
+                with open(f"{home}/{folder}/cuda_runtime_api.h", "rb") as file:
+                    found = re.search(rb"#define CUDART_VERSION +(\d+)", file.read(20_000))
+            except OSError:
+                continue
+            if found:
+                return f"{int(found[1]) // 1000}.{int(found[1]) % 1000 // 10}"
+        return None
+
+
+def places() -> Iterator[Place]:
+    """Everywhere that a toolkit is looked for, in order."""
+    if words := words_of("CUDACXX")[1]:
+        yield Place("CUDACXX", words[0], find_program(words[0]), explicit=True)
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        if home := os.environ.get(variable):
+            yield Place(variable, home, find_program(f"{home}/bin/nvcc"), explicit=True)
+    wheels = (f"{folder or '.'}/nvidia/cu{major}/bin/nvcc" for major in _PIP_MAJORS for folder in sys.path)
+    yield Place("pip", "nvidia-cuda-nvcc", next(filter(None, map(find_program, wheels)), None))
+    prefix = os.environ.get("CONDA_PREFIX", sys.prefix)
+    yield Place("conda", prefix, find_program(f"{prefix}/bin/nvcc"))
+    yield Place("PATH", "nvcc", find_program("nvcc"))
+    yield Place("usual folder", USUAL_HOME, find_program(f"{USUAL_HOME}/bin/nvcc"))
+
+
+def find_toolkit(framework: str, wanted: str | None) -> tuple[Command, str | None]:
+    """nvcc and the toolkit's folder. A toolkit that the user named wins; else one that suits the framework."""
+    complaints: list[str] = []
+    mismatch = None
+    for place in places():
+        if not place.nvcc:
+            complaints += [f"{place.source} is {place.sought}, but there is no nvcc there."] * place.explicit
+            continue
+        version = place.version() if wanted else None
+        if wanted and version and version.partition(".")[0] != wanted.partition(".")[0]:
+            mismatch = mismatch or (place, mismatch_message(place.nvcc, version, framework, wanted))
+            if place.explicit:
+                break
+            continue
+        for complaint in complaints:
+            warn_once(f"{complaint} Using {place.nvcc}.")
+        launcher, words = words_of("CUDACXX") if place.source == "CUDACXX" else ((), [])
+        return Command("CUDACXX", launcher, place.sought, place.nvcc, tuple(words[1:])), place.home()
+    absent = (
+        "no CUDA toolkit was found in CUDACXX, CUDA_HOME, NVIDIA's pip wheels, conda, the PATH or "
+        f"{USUAL_HOME}. Install one (opkiln's `cuda` extra is the quickest), or set CUDA_HOME."
+    )
+    return Command(
+        "CUDACXX", (), None, None, (), " ".join([*complaints, mismatch[1] if mismatch else absent])
+    ), None
+
+
+def mismatch_message(nvcc: str, version: str, framework: str, wanted: str) -> str:
+    major = wanted.partition(".")[0]
+    return (
+        f"{nvcc} is of CUDA {version}, but {framework} is built for CUDA {wanted}. "
+        f"Set CUDA_HOME to a {major}.x toolkit, or install a {framework} for CUDA {version.partition('.')[0]}."
+    )
