@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opkiln._audit.environment import Environment, Installed
+from opkiln._audit.extensions import dependency_near
 from opkiln._host import search
 from opkiln._host.elf import ElfFile
 
@@ -82,6 +83,7 @@ class Scope:
         if "/" in name:
             return self._open(search.expand(name, user.path), user)
         found = self._by_name.get(name) or self._already_loaded(name)
+        found = found or self._first(dependency_near(user.path, name), user)
         if not found:
             folders = [folder for framework in self._imported for folder in framework.folders]
             found = self._first([f"{folder}/{name}" for folder in folders], user)

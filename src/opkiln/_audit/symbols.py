@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from opkiln._audit import names
 from opkiln._audit.environment import Environment, Installed, libraries_in, open_native
+from opkiln._audit.extensions import extension_in
 from opkiln._audit.findings import Finding
 from opkiln._host.elf import ElfError
 
@@ -72,6 +73,7 @@ def judge(
     return [
         _hidden(blank, private.get(blank.subject), own_only=True)
         or _other_linkage(blank, own)
+        or _not_depended_on(blank, exporters.get(blank.subject))
         or _not_linked(blank, exporters.get(blank.subject), holders, environment)
         or _hidden(blank, private.get(blank.subject), own_only=False)
         or related[blank.subject]
@@ -124,12 +126,21 @@ def _found(blank: Finding, case: str, holder: Holder, others: Sequence[str] = ()
 
 
 def _hidden(blank: Finding, definition: tuple[Holder, str] | None, own_only: bool) -> Finding | None:
-    if not definition or (own_only and not definition[0].own):
+    if not definition:
         return None
     holder, spelling = definition
+    if not holder.own and (extension := extension_in(holder.file.path)):
+        return _found(blank, "hidden.extension", holder)._replace(detail=extension)
+    if own_only and not holder.own:
+        return None
     if holder.framework:
         return _found(blank, "hidden.framework", holder)
     return _found(blank, "hidden.local" if holder.own or spelling != blank.subject else "hidden", holder)
+
+
+def _not_depended_on(blank: Finding, exporter: str | None) -> Finding | None:
+    extension = exporter and extension_in(exporter)
+    return blank._replace(case="not-linked.extension", detail=extension) if extension else None
 
 
 def _not_linked(

@@ -131,6 +131,16 @@ _WORDS = {
         ("{holder} exports it",),
         "Link it: add {detail!r} to 'libraries', and {folder!r} to 'library_dirs' if the linker does not look there.",
     ),
+    "not-linked.extension": Words(
+        "in a library that was not linked",
+        ("the extension {detail!r} exports it",),
+        "Add that extension to 'depends'.",
+    ),
+    "hidden.extension": Words(
+        _HIDDEN,
+        ("the extension {detail!r} defines it, and does not export it",),
+        "Declare it in one of that extension's 'public_headers', with its export macro.",
+    ),
     "shadowed": Words(
         "in another copy of a library than the one in use",
         ("{holder} is in use, and lacks it", "{other} exports it"),

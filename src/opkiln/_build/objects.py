@@ -98,7 +98,7 @@ def command_for(
         *plan.prefix_maps(folders),
     ]
     if is_cuda:
-        header_flags, host = nvcc.with_commas_kept(header_flags), nvcc.for_host(host)
+        header_flags, host = nvcc.with_paths_kept(header_flags), nvcc.for_host(host)
     kind = "cu" if is_cuda else unit.language
     return [*compiler.words, *header_flags, *host, *shop.flags[unit.language], "-x", kind, "-c", unit.source]
 
@@ -112,6 +112,7 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
     tuning = choice.tuning()
     if unit.language == "cuda" and shop.toolkit:
         # Otherwise nvcc puts a process id and random numbers in the object.
+        argv.append("--objdir-as-tempdir")
         if version_numbers(shop.toolkit.version) >= (12, 9):
             argv.append(
                 f"--frandom-seed={int(digest.of_value(shop.job.anchors.abstract(unit.source))[:7], 16)}"

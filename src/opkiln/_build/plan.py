@@ -52,7 +52,7 @@ class Plan:
         fixed = [word for folder in fixed_include_dirs(self._job) for word in ("-isystem", folder)]
         return [
             *defaults,
-            *(nvcc.with_commas_kept(fixed) if language == "cuda" else fixed),
+            *(nvcc.with_paths_kept(fixed) if language == "cuda" else fixed),
             *self.own_flags(language),
         ]
 
@@ -78,7 +78,7 @@ class Plan:
                 flags = ["-include", f"{self._generated}/{_CUDA_DEFINES}"]
             architectures = nvcc.architecture_flags(self._codes)
             return [
-                *nvcc.with_commas_kept([*flags, *includes]),
+                *nvcc.with_paths_kept([*flags, *includes]),
                 *nvcc.for_host([*host, *level]),
                 *architectures,
                 *request.cudaflags,
@@ -138,7 +138,9 @@ class Plan:
         for folder in map(request.path, request.library_dirs):
             run_path = self._run_path(folder)
             flags += [f"-L{folder}", *(["-Xlinker", "-rpath", "-Xlinker", run_path] if run_path else [])]
-        flags += [dependency.library.path for dependency in job.dependencies]
+        if job.dependencies:  # named even if no symbol is found there, so that a diagnosis looks there
+            paths = [dependency.library.path for dependency in job.dependencies]
+            flags += ["-Wl,--push-state,--no-as-needed", *paths, "-Wl,--pop-state"]
         return [*flags, *(f"-l{name}" for name in request.libraries)]
 
     def _run_path(self, folder: str) -> str | None:

@@ -81,13 +81,14 @@ def for_host(flags: Iterable[str]) -> list[str]:
     return [word for flag in flags for word in ("-Xcompiler", re.sub(r"[^\w/.=+:-]", _escaped, flag))]
 
 
-def with_commas_kept(flags: Iterable[str]) -> list[str]:
-    """nvcc reads a comma in a path as a separator."""
+def with_paths_kept(flags: Iterable[str]) -> list[str]:
+    """nvcc splits a path at commas and mangles an apostrophe, so such a folder goes past it to the host."""
     words = []
     for option, value in split_options(flags, ("-I", "-isystem", "-include")):
-        words += (
-            [option, f'"{value}"' if "," in value and value.startswith("/") else value] if option else [value]
-        )
+        if not option or not value.startswith("/") or not re.search("[,']", value):
+            words += [option, value] if option else [value]
+        else:
+            words += [option, f'"{value}"'] if option == "-include" else for_host([option + value])
     return words
 
 

@@ -13,6 +13,7 @@ from opkiln._records import NamedTuple
 from opkiln._toolchain.commands import Command, words_of
 
 USUAL_HOME = "/usr/local/cuda"
+_WRAPPERS_FOLLOWED = 3
 _PIP_MAJORS = (14, 13)  # earlier wheels have no nvcc
 
 
@@ -26,13 +27,14 @@ class Place(NamedTuple):
     def home(self) -> str | None:
         if not self.nvcc:
             return None
-        with open(self.nvcc, "rb") as file:
-            start = file.read(4096)
-        # The nvcc on the PATH is often a script that calls the real one.
-        called = re.search(rb"/[^\s\"']*/bin/nvcc\b", start) if start.startswith(b"#!") else None
-        return os.path.dirname(
-            os.path.dirname(os.path.realpath(os.fsdecode(called[0]) if called else self.nvcc))
-        )
+        path = self.nvcc
+        # The nvcc on the PATH is often a script that calls the real one, or another such script.
+        for _ in range(_WRAPPERS_FOLLOWED):
+            with open(path, "rb") as file:
+                start = file.read(4096)
+            called = re.findall(rb"/[^\s\"']*/bin/nvcc\b", start) if start.startswith(b"#!") else []
+            path = next(filter(None, map(find_program, map(os.fsdecode, called))), path)
+        return os.path.dirname(os.path.dirname(os.path.realpath(path)))
 
     def version(self) -> str | None:
         home = self.home()

@@ -52,6 +52,7 @@ def flag_environment(shop: Workshop, tree: str) -> dict[str, str]:
     shown = plan.prefix_maps(plan.shown_folders(job) | {tree: "build"})
     # CMake puts these before the objects, where a library would be dropped as unneeded.
     linking = ["-Wl,--push-state,--no-as-needed", *shop.plan.own_link_flags(), "-Wl,--pop-state"]
+    linking += [f"-L{folder}" for folder in shop.toolkit.library_dirs] if shop.toolkit else []
     words = {"LDFLAGS": ["-Wl,-Bsymbolic-functions", *linking]}
     for language, name in _CMAKE_NAMES.items():
         family = plan.family_flags(shop.compilers[language].family, language)

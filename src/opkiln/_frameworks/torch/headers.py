@@ -21,12 +21,8 @@ _FRONTEND = (
     r"|^data::|^TORCH_(ARG|MODULE|ENUM|OPTIONS)|ExpandingArray"
 )
 _AUTOGRAD = r"\bautograd\b|AutogradContext|ThreadLocalState"
-_PYBIND = r"^py\b|pybind|PYBIND|^THP|^_?Py[A-Z_]|TH_ERRORS|python_error"
+_PYBIND = r"^py\b|pybind|PYBIND|^THP|TH_ERRORS|python_error"
 _EXCEPTIONS = r"wrap_pybind_function|TH_ERRORS|^CATCH_\w+_ERRORS|python_error|^THP|torch::\w+Error$|PyWarning"
-_UTILS = (
-    r"NoGradGuard|AutoGradMode|manual_seed|equal_if_defined|torch::\w*(Callback|RecordFunction)"
-    r"|torch::\w+_num_\w*threads"
-)
 _API_DOORS = ("torch/all.h", "torch/extension.h", "torch/torch.h")
 _PYTHON_DOORS = ("torch/python.h", "torch/extension.h", "torch/torch.h")
 
@@ -38,8 +34,9 @@ RECIPE = HeaderRecipe(
             unless=f"{_TORCHSCRIPT}|{_FRONTEND}",
             doors=_API_DOORS,
             extras={
-                _AUTOGRAD: ("torch/autograd.h", "torch/utils.h"),
-                _UTILS: ("torch/utils.h",),
+                _AUTOGRAD: ("torch/autograd.h",),
+                # Its other names, such as torch::NoGradGuard, are those of `at`, which `torch` uses.
+                "equal_if_defined": ("torch/utils.h",),
                 "RegisterOperators": ("ATen/core/op_registration/op_registration.h",),
                 "set_printoption": ("torch/print.h",),
                 **{
@@ -54,6 +51,7 @@ RECIPE = HeaderRecipe(
             doors=_PYTHON_DOORS,
             extras={
                 _PYBIND: ("torch/csrc/utils/pybind.h",),
+                "^_?Py[A-Z_]": ("torch/csrc/utils/pythoncapi_compat.h",),
                 _EXCEPTIONS: ("torch/csrc/Exceptions.h",),
                 "^THP": (
                     "torch/csrc/autograd/python_variable.h",

@@ -1,0 +1,32 @@
+"""Libraries that opkiln made. The loader opens an extension's dependencies first, so they need no search path."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+
+from opkiln._audit.environment import open_native
+
+_SONAME = re.compile(r"libopkiln-(\w+)-[0-9a-f]+\.so")
+
+
+def extension_in(path: str) -> str | None:
+    """The name of the extension that a file is."""
+    if not (file := open_native(path)):
+        return None
+    with file:
+        match = _SONAME.fullmatch(file.soname() or "")
+    return match[1] if match else None
+
+
+def dependency_near(user: str, soname: str) -> list[str]:
+    """The files of that soname in the same cache, or among the same package's prebuilt libraries."""
+    if not (match := _SONAME.fullmatch(soname)):
+        return []
+    folder, found = glob.escape(os.path.dirname(user)), []
+    for pattern in (f"{folder}/../*/{match[1]}.so", f"{folder}/../../{match[1]}/*/{match[1]}.so"):
+        for file in filter(None, map(open_native, glob.glob(pattern))):
+            with file:
+                found += [os.path.normpath(file.path)] if file.soname() == soname else []
+    return found
