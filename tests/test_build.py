@@ -293,3 +293,9 @@ def test_the_logger_hears_of_builds_and_commands(project, caplog):
 
     assert any(record.levelname == "INFO" and "built answer" in record.message for record in caplog.records)
     assert any(record.levelname == "DEBUG" and " -c " in record.message for record in caplog.records)
+
+
+def test_a_forgotten_openmp_is_named(project):
+    project.write("a.c", "int omp_get_max_threads(void);\nint f(void) { return omp_get_max_threads(); }")
+
+    assert "Set 'openmp' to true" in project.fail("opkiln.load('a', ['a.c'], framework='ctypes')")

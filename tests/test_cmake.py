@@ -167,3 +167,11 @@ def test_the_running_python_and_the_framework_are_handed_in(project):
     cmake = {"target": "handed", "options": {"CMAKE_BUILD_TYPE": "Debug"}}
 
     assert project.extension("handed", framework="torch", cmake=cmake).ops.answer() == sys.hexversion
+
+
+def test_a_mistyped_option_is_warned_of(sums, caplog):
+    sums.specialize("typo", cmake={"options": {"OPTON": 1, "OPTION": 2}}).build()
+
+    assert [record.message.split("the option ")[1] for record in caplog.records] == [
+        "OPTON. Check its spelling."
+    ]

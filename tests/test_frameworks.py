@@ -131,3 +131,9 @@ def test_a_library_from_elsewhere_that_is_missing_broken_or_replaced_is_named(pr
     shutil.copy(project.answer(31338).build(), path)
     with pytest.raises(opkiln.LoadError, match="has changed since this process loaded it"):
         extension.load()
+
+
+def test_an_extensions_own_library_is_adopted_by_path(project):
+    extension = project.answer(31339)
+
+    assert extension.ops.answer is project.extension("again", library=extension.build()).ops.answer

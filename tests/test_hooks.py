@@ -230,3 +230,33 @@ def test_siblings_live_side_by_side_and_merge_their_mappings(project):
     assert base.specialize("d6", defines={"HEAD": 7}).ops.f() == 72
     with pytest.raises(opkiln.DeclarationError, match="Did you mean 'defines'"):
         base.specialize("d6", define={})
+
+
+def test_hooks_of_one_name_all_run_and_one_defined_again_does_not(project):
+    extension, seen = project.answer(next(UNIQUE)), []
+
+    class Recorder:
+        def hook(self, ops):
+            seen.append(self)
+
+    recorders = [Recorder(), Recorder()]
+    for recorder in (*recorders, recorders[0]):
+        extension.on_load(recorder.hook)
+    for label in "xy":
+        extension.on_load(lambda ops, label=label, seen=seen: seen.append(label))
+    for _ in range(2):  # as when a notebook's cell is run again
+        exec("@extension.on_load\ndef cell(ops): seen.append('cell')", {"extension": extension, "seen": seen})
+    extension.load()
+    equal = project.extension("answer", ["answer.c"])
+    equal.on_load(lambda ops: seen.extend(["another lambda"]))
+    equal.load()
+
+    assert seen == [*recorders, "x", "y", "cell", "another lambda"]
+
+
+def test_a_hook_whose_body_would_never_run_is_refused(project):
+    async def later(ops):
+        pass
+
+    with pytest.raises(opkiln.DeclarationError, match="needs a plain function"):
+        project.answer().on_load(later)

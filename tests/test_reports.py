@@ -41,7 +41,7 @@ def test_explain_names_the_library_that_would_load(project, built):
         ("more.c", "", {}, "{root}/more.c was added"),
         ("opkiln.toml", TOML + "cflags = ['-g']", {}, 'cflags changed from [] to ["-g"]'),
         ("unrelated", "", {"CFLAGS": "-O1"}, 'CFLAGS changed from [] to ["-O1"]'),
-        ("../bin/cc", "#!/bin/sh\nexec cc", {}, "{folder}/bin/cc changed"),
+        ("../bin/cc", "#!/bin/sh\nexec cc", {}, "{folder}/bin/cc is not the program that built it"),
     ],
 )
 def test_explain_names_the_very_cause_of_a_rebuild(project, built, name, text, variables, change):
@@ -114,3 +114,17 @@ def test_clangd_accepts_the_compile_database(project, way):
 
     assert project.command("build", ".", "--compile-commands", "compile_commands.json").returncode == 0
     assert check().returncode == 0, check().stderr
+
+
+def test_explain_blames_a_changed_dependency(project, built):
+    project.write(
+        "opkiln.toml",
+        TOML + "[extensions.user]\nframework = 'ctypes'\nsources = ['u.cpp']\ndepends = ['answer']",
+    )
+    project.write("u.cpp", "")
+    assert project.command("build", ".").returncode == 0
+    project.answer(2)
+
+    (entry,) = json.loads(project.command("explain", ".", "user", "--json").stdout)["extensions"]
+
+    assert entry["changes"] == ["the dependency answer must be compiled"]

@@ -84,6 +84,7 @@ def test_a_taken_namespace_is_an_error_that_names_both(project, foreign):
         attempt(opkiln.Extension("rival", library=f"other_{name}.so", framework="torch").load)
     attempt(opkiln.Extension("cubes", library="other_full.so", framework="torch").load)
     print(cubes.cube(torch.tensor(2)).item())
+    attempt(opkiln.Extension("mislabelled", library="other_full.so", framework="ctypes").load)
     """
     ).splitlines()
 
@@ -95,6 +96,20 @@ def test_a_taken_namespace_is_an_error_that_names_both(project, foreign):
         )
     assert "its earlier build has registered" in printed[4] and "Restart the process" in printed[4]
     assert printed[5] == "8"
+    assert "would abort the process" in printed[6] and "declare that framework" in printed[6]
+
+
+def test_load_and_specialize_work_inside_a_compiled_function(project):
+    printed = project.run(
+        """
+        import torch, cubes
+        def both(x):
+            return cubes.ext.load().cube(x), cubes.ext.specialize("d", defines={"HEAD": 1}).name
+        print(torch.compile(both, fullgraph=True, backend="eager")(torch.tensor(2)))
+        """
+    )
+
+    assert printed == "(tensor(8), 'cubes_d')"
 
 
 @pytest.mark.parametrize(("name", "loaded_before"), [("full", True), ("stripped", True), ("stripped", False)])

@@ -333,3 +333,23 @@ def test_a_setup_py_gains_the_cache_by_one_import_or_under_run_and_needs_no_opki
     shutil.rmtree(project.cache)
     code = "import sys; sys.modules['opkiln'] = None; import torch, pkg.inner; print(pkg.inner.answer())"
     assert project.run(code, cwd=copy) == "1115"
+
+
+def test_the_extensions_of_a_setup_py_share_one_pool(project):
+    for name in "abc":
+        project.write(f"{name}.cpp", "")
+    project.write(
+        "setup.py",
+        """
+        from setuptools import setup
+        from opkiln.compat.torch import BuildExtension, CppExtension
+        setup(name="p", ext_modules=[CppExtension(n, [f"{n}.cpp"]) for n in "abc"], cmdclass={"build_ext": BuildExtension})
+        """,
+    )
+    project.before_each_compile(
+        'touch "$source.on"; sleep 1; ls *.on | wc -l >> counts; sleep 0.3; rm "$source.on"'
+    )
+
+    output_of(project.spawn([sys.executable, "setup.py", "build_ext"], OPKILN_JOBS=2))
+
+    assert max(map(int, (project.root / "counts").read_text().split())) == 2

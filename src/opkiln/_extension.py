@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar, Unpack
 
 from opkiln._errors import DeclarationError
-from opkiln._handle import Handle, Operators
+from opkiln._handle import Handle, Operators, runs_while_tracing
 from opkiln._spec import fields as _fields
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         public_headers: Iterable[StrPath]
 
 
+_DEFERS_ITS_BODY = 0x2A0  # the code flags of generators and async functions
 _Hook = TypeVar("_Hook", bound=Callable[[Any], object])
 
 
@@ -77,7 +78,7 @@ class Extension:
 
     def load(self, *, force: bool = False) -> Operators:
         """Loads now, and sees any edit since the last load. `force` compiles again."""
-        self._handle.load(force)
+        self._handle.refresh(force)
         return self.ops
 
     def build(self, *, force: bool = False) -> Path:
@@ -91,8 +92,8 @@ class Extension:
 
     def on_load(self, fn: _Hook) -> _Hook:
         """Decorator. `fn(ops)` runs once per loaded library, before any other thread sees it."""
-        if not callable(fn):
-            raise DeclarationError(f"extension {self.name!r}: on_load needs a function, not {fn!r}.")
+        if not callable(fn) or getattr(getattr(fn, "__code__", None), "co_flags", 0) & _DEFERS_ITS_BODY:
+            raise DeclarationError(f"extension {self.name!r}: on_load needs a plain function, not {fn!r}.")
         self._handle.add_hook(fn)
         return fn
 
@@ -107,16 +108,20 @@ class Extension:
         """A sibling named `NAME_suffix`, with no hooks. Mappings are merged, other fields replaced."""
         key = repr((suffix, fields))
         if key not in self._siblings:
-            handle, request = self._handle, self._handle.request
-            declared = _fields.merged(_fields.fields_of(request), self._declared_siblings.get(suffix, {}))
-            sibling = _declare(
-                f"{self.name}_{suffix}", _fields.merged(declared, fields), request.root, dict(request.inline)
-            )
-            family = (request.family or request.name) if sibling.request.public_headers else None
-            sibling.request = sibling.request._replace(package=request.package, family=family)
-            sibling.depends = sibling.depends if "depends" in fields else handle.depends
-            self._siblings.setdefault(key, _with_handle(sibling))
+            self._add_sibling(key, suffix, fields)
         return self._siblings[key]
+
+    @runs_while_tracing
+    def _add_sibling(self, key: str, suffix: str, fields: Mapping[str, Any]) -> None:
+        handle, request = self._handle, self._handle.request
+        declared = _fields.merged(_fields.fields_of(request), self._declared_siblings.get(suffix, {}))
+        sibling = _declare(
+            f"{self.name}_{suffix}", _fields.merged(declared, fields), request.root, dict(request.inline)
+        )
+        family = (request.family or request.name) if sibling.request.public_headers else None
+        sibling.request = sibling.request._replace(package=request.package, family=family)
+        sibling.depends = sibling.depends if "depends" in fields else handle.depends
+        self._siblings.setdefault(key, _with_handle(sibling))
 
     def _adopt(self, handle: Handle, declared_siblings: Mapping[str, Mapping[str, Any]] = {}) -> None:
         vars(self).update(name=handle.request.name, ops=handle.ops, _handle=handle)

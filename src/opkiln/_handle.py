@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from opkiln._errors import did_you_mean
 from opkiln._spec.request import Request
@@ -13,6 +14,13 @@ if TYPE_CHECKING:
     from opkiln._loader import Loaded
 
 Hook = Callable[[Any], object]
+_Function = TypeVar("_Function", bound=Callable[..., None])
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """What torch.compiler.assume_constant_result does, without the seconds that importing it takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 class Operators:
@@ -61,6 +69,7 @@ class Handle:
         """A hook's own thread sees the library before the others do."""
         return getattr(self._in_hooks, "loaded", None) or self.loaded
 
+    @runs_while_tracing
     def prepare(self, name: str) -> None:
         from opkiln import _loader
 
@@ -72,11 +81,12 @@ class Handle:
             if loaded is self.loaded:
                 vars(self.ops)[name] = self._prepared[name]  # later reads never come here
 
-    # What torch.compiler.assume_constant_result sets, without the seconds that importing it takes.
-    vars(prepare)["_dynamo_marked_constant"] = True
-
     def prepared(self, name: str) -> Any:
         return self._prepared[name]
+
+    @runs_while_tracing
+    def refresh(self, force: bool) -> None:
+        self.load(force)
 
     def load(self, force: bool) -> Loaded:
         from opkiln import _loader
@@ -92,12 +102,11 @@ class Handle:
         return loaded
 
     def add_hook(self, hook: Hook) -> None:
-        name = getattr(hook, "__qualname__", None)
-        # Lambdas and closures share their names, so these are told apart by their order.
-        is_named = name and "<lambda>" not in name and not getattr(hook, "__closure__", None)
-        if hook in self.hooks.values():
+        if any(_is_same_hook(hook, other) for other in self.hooks.values()):
             return
-        identity = (getattr(hook, "__module__", None), name, None if is_named else len(self.hooks))
+        # An equal declaration, as in a reloaded module, gives its hooks the same identities.
+        name = _name_of(hook)
+        identity = (name, sum(_name_of(other) == name for other in self.hooks.values()))
         if not self._load_begun:
             self.hooks[identity] = hook
             return
@@ -131,8 +140,30 @@ class Handle:
             del vars(self.ops)[name]
 
 
+def _name_of(hook: Hook) -> Hashable:
+    name, code = getattr(hook, "__qualname__", type(hook).__qualname__), getattr(hook, "__code__", None)
+    is_anonymous = code and name.rpartition(".")[2] in ("<lambda>", "_")
+    return (
+        getattr(hook, "__module__", None),
+        name,
+        (code.co_code, code.co_names) if code and is_anonymous else None,
+    )
+
+
+def _is_same_hook(hook: Hook, other: Hook) -> bool:
+    """A definition that is run again, as in a notebook, is the same hook unless it has captured something."""
+    if not isinstance(hook, FunctionType) or not isinstance(other, FunctionType):
+        return hook == other
+    captures = hook.__closure__ or hook.__defaults__ or hook.__kwdefaults__
+    return hook is other or (
+        not captures and hook.__code__ == other.__code__ and _name_of(hook) == _name_of(other)
+    )
+
+
 def _unknown_operator(request: Request, name: str, loaded: Loaded) -> str:
     names = sorted(loaded.opened.names)
     listing = f" It has: {', '.join(names[:12])}{', ...' if len(names) > 12 else ''}." if names else ""
     hint = did_you_mean(name, names) or f"{listing} {loaded.opened.how_to_export}"
+    if request.public_headers:
+        hint += f" This extension exports only what {(request.family or request.name).upper()}_API marks."
     return f"extension {request.name!r} has no operator {name!r}.{hint}"

@@ -90,7 +90,7 @@ def _open(resolved: Resolved, settings: Settings) -> Loaded:
     request, library, framework, dependencies = resolved
     for dependency in dependencies:
         _open(dependency, settings)
-    if known := _by_digest.get(library.digest):
+    if known := _by_digest.get(library.digest) or (request.library and _built_here(resolved)):
         return known
     pin = pin_forever(library.path)
     try:
@@ -114,6 +114,15 @@ def _open(resolved: Resolved, settings: Settings) -> Loaded:
         ) from error.__cause__
 
 
+def _built_here(resolved: Resolved) -> Loaded | None:
+    """The extension whose own library a `library=` names. The store's files never change."""
+    wanted = (resolved.library.path, resolved.request.framework, None)
+    others = list(_by_digest.values())
+    return next(
+        (o for o in others if (o.library.path, o.request.framework, o.request.library) == wanted), None
+    )
+
+
 def _check(resolved: Resolved) -> None:
     request, library, framework, _ = resolved
     if reasons := objections(library.record, host_for(library.record, framework.facts)):
@@ -132,7 +141,7 @@ def _check(resolved: Resolved) -> None:
         from opkiln._host.linker import is_replaced
 
         if is_replaced(library.path) or any(
-            other.library.path == library.path for other in _by_digest.values()
+            other.request.library and other.library.path == library.path for other in _by_digest.values()
         ):
             raise LoadError(f"{library.path} has changed since this process loaded it. Restart the process.")
 

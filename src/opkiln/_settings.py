@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from opkiln._errors import DeclarationError
@@ -20,6 +21,8 @@ class Settings(NamedTuple):
     jit: bool
     verbose: bool
     fast_headers: bool
+    shared_slots: AbstractContextManager[object] | None = None
+    """Held for each compile, by builds that run at once and must share `jobs` between them."""
 
 
 def read_settings() -> Settings:

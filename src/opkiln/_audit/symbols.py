@@ -16,6 +16,7 @@ from opkiln._audit.findings import Finding
 from opkiln._host.elf import ElfError
 
 _GPU_NAME = re.compile(r"(?i)cuda|gpu")
+_OPENMP_NAME = re.compile(r"omp_|GOMP_|__kmpc_")
 _PYTHON_NAME = re.compile(r"_?Py[A-Z_]")
 _NO_ONES_NAMESPACES = ("std", "__gnu_cxx", "__cxxabiv1")
 _MOST_OTHERS = 3
@@ -73,6 +74,7 @@ def judge(
     return [
         _hidden(blank, private.get(blank.subject), own_only=True)
         or _other_linkage(blank, own)
+        or _without_openmp(blank, holders)
         or _not_depended_on(blank, exporters.get(blank.subject))
         or _not_linked(blank, exporters.get(blank.subject), holders, environment)
         or _hidden(blank, private.get(blank.subject), own_only=False)
@@ -136,6 +138,13 @@ def _hidden(blank: Finding, definition: tuple[Holder, str] | None, own_only: boo
     if holder.framework:
         return _found(blank, "hidden.framework", holder)
     return _found(blank, "hidden.local" if holder.own or spelling != blank.subject else "hidden", holder)
+
+
+def _without_openmp(blank: Finding, holders: Sequence[Holder]) -> Finding | None:
+    is_missing = _OPENMP_NAME.match(blank.subject) and not any(
+        h.file.exports("omp_get_thread_num") for h in holders
+    )
+    return blank._replace(case="not-linked.openmp") if is_missing else None
 
 
 def _not_depended_on(blank: Finding, exporter: str | None) -> Finding | None:

@@ -131,6 +131,11 @@ _WORDS = {
         ("{holder} exports it",),
         "Link it: add {detail!r} to 'libraries', and {folder!r} to 'library_dirs' if the linker does not look there.",
     ),
+    "not-linked.openmp": Words(
+        "in a library that was not linked",
+        ("it belongs to the OpenMP runtime",),
+        "Set 'openmp' to true, which compiles and links with -fopenmp.",
+    ),
     "not-linked.extension": Words(
         "in a library that was not linked",
         ("the extension {detail!r} exports it",),

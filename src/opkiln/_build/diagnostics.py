@@ -76,7 +76,7 @@ def build_error(
         lead = f"the compiler was stopped by signal {-outcome.status} ({signal.strsignal(-outcome.status)})."
     elif error := first_error(outcome.output, is_own):
         lead, repeatable = error.text + _remedy(error.message), True
-    elif block := re.search(r"^CMake Error.*\n(?:(?: .*)?\n){0,8}", outcome.output, re.M):
+    elif block := re.search(r"^CMake Error.*\n(?:(?: .*)?\n){0,30}", outcome.output, re.M):
         lead = block[0].strip()
     else:
         lines = outcome.output.strip().splitlines()
@@ -111,6 +111,8 @@ def _disk_full_error(name: str, store: Store) -> BuildError:
 
 
 def _remedy(message: str) -> str:
+    if export := re.search(r"(\w+)_export\.h\W.*(No such file|not found)", message):
+        return f"\nIf {export[1]!r} is an extension, give it 'public_headers', and add it to 'depends' where it is used."
     if (
         re.search(r"No such file or directory|file not found|cannot open source", message)
         and "-l" not in message

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
@@ -102,7 +103,8 @@ def _from_sources(shop: Workshop, progress: Progress) -> Built:
     missing = sorted(set(units) - set(compiled), key=lambda unit: (-os.path.getsize(unit.source), unit))
 
     def compile_one(unit: Unit) -> None:
-        compiled[unit] = compile_object(shop, unit)
+        with job.settings.shared_slots or contextlib.nullcontext():
+            compiled[unit] = compile_object(shop, unit)
         report()
 
     def report() -> None:

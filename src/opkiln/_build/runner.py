@@ -55,7 +55,7 @@ def share_out(settings: Settings, memory_each: int, files: int, architectures: i
     # Each of nvcc's threads is a whole compile, which takes more memory than the host's.
     slots = job_count(settings, memory_each * 2 if architectures else memory_each)
     jobs = min(slots, files)
-    return jobs, max(1, min(architectures, slots // jobs))
+    return jobs, 1 if settings.shared_slots else max(1, min(architectures, slots // jobs))
 
 
 class Runner:

@@ -85,7 +85,8 @@ class Checker:
                 yield f"{path or name} is gone"
                 continue
             if content != known[0]:
-                yield f"{path} changed"
+                is_program = name[0] == "<" and name[1:].partition(">")[0].isupper()
+                yield f"{path} is not the program that built it" if is_program else f"{path} changed"
             elif settled is not None:
                 known[1] = settled
                 self.renewed = True

@@ -36,7 +36,7 @@ class Row(NamedTuple):
     section: str
     name: str
     state: str
-    """"ok", "absent" (which may be fine) or "problem"."""
+    """"ok", "absent" (which may be fine), "problem", or for a variable "set"."""
     detail: str
 
 
@@ -90,7 +90,7 @@ def _system() -> Iterator[Row]:
     yield Row(
         "system", "machine", "ok", f"{(levels or [_host.machine()])[-1]}, glibc {_host.glibc()}, {size}"
     )
-    yield _check("system", "cache", lambda: writable_store(read_settings().cache_dir).folder)
+    yield _check("system", "settings, cache", lambda: writable_store(read_settings().cache_dir).folder)
 
 
 def _compilers() -> Iterator[Row]:
@@ -152,7 +152,7 @@ def _environment() -> Iterator[Row]:
         *commands.FLAG_VARIABLES,
         *commands.SEARCH_VARIABLES,
     )
-    return (Row("environment", name, "ok", os.environ[name]) for name in names if name in os.environ)
+    return (Row("environment", name, "set", os.environ[name]) for name in names if name in os.environ)
 
 
 def _extensions(target: str) -> Iterator[Row]:

@@ -46,6 +46,12 @@ def _explain(request: Request) -> dict[str, Any]:
         job, found = peek(request, read_settings())
     except OpkilnError:
         job = found = None
+    unbuilt = [
+        other.name for other in request.depends if status_of(other).origin not in ("cache", "prebuilt")
+    ]
+    if unbuilt:  # its own key is not known until they are built
+        changes = [f"the dependency {name} must be compiled" for name in unbuilt]
+        return entry | {"library": None, "record": None, "turned_down": [], "changes": changes}
     return entry | {
         "library": found and found.library.path,
         "record": found and {key: value for key, value in found.library.record.items() if key != "contents"},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 from opkiln._build.plan import python_include_dirs
+from opkiln._build.runner import job_count
 from opkiln._errors import OpkilnError
 from opkiln._frameworks import find_framework
 from opkiln._resolve import resolve
-from opkiln._settings import read_settings
+from opkiln._settings import Settings, read_settings
 from opkiln._spec.request import LANGUAGES, Request
 
 _OLDEST_LIMITED_API = "0x030A0000"  # torch's own choice: the oldest Python that it supports
@@ -62,6 +64,7 @@ class BuildExtension(build_ext):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.no_python_abi_suffix, self.use_ninja = no_python_abi_suffix, use_ninja
+        self._settings: Settings | None = None
 
     @classmethod
     def with_options(cls, **options: Any) -> type[BuildExtension]:
@@ -74,12 +77,24 @@ class BuildExtension(build_ext):
         folder, name = os.path.split(super().get_ext_filename(fullname))  # type: ignore[no-untyped-call]
         return os.path.join(folder, f"{name.partition('.')[0]}.so" if self.no_python_abi_suffix else name)
 
+    def build_extensions(self) -> None:
+        # A subclass's own build_extension may not expect to run in several threads.
+        if len(self.extensions) > 1 and type(self).build_extension is BuildExtension.build_extension:
+            has_cuda = any(str(source).endswith(".cu") for ext in self.extensions for source in ext.sources)
+            settings = read_settings()
+            jobs = job_count(settings, find_framework("torch").compile_memory * (2 if has_cuda else 1))
+            self._settings = settings._replace(jobs=jobs, shared_slots=threading.Semaphore(jobs))
+            self.parallel = len(self.extensions)
+        super().build_extensions()
+
     def build_extension(self, ext: setuptools.Extension) -> None:
         if not all(os.path.splitext(source)[1] in LANGUAGES for source in ext.sources):
             super().build_extension(ext)  # such as Cython's
             return
         try:
-            library = resolve(self._request(ext), read_settings(), force=bool(self.force)).library
+            library = resolve(
+                self._request(ext), self._settings or read_settings(), force=bool(self.force)
+            ).library
         except OpkilnError as error:
             raise CompileError(str(error)) from error
         target = self.get_ext_fullpath(ext.name)

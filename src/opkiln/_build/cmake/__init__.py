@@ -19,6 +19,7 @@ from opkiln._build.workshop import Workshop
 from opkiln._cache.inputs import Inputs
 from opkiln._errors import BuildError, DeclarationError
 from opkiln._host.elf import ElfFile
+from opkiln._log import warn_once
 from opkiln._spec.request import CMakeProject
 from opkiln._toolchain import flags
 from opkiln._toolchain.compiler import probe
@@ -85,7 +86,7 @@ def _configure(shop: Workshop, project: CMakeProject, source_dir: str, tree: Tre
     observer = shop.observer([os.path.join(source_dir, "CMakeLists.txt")])
     options = variables.handed_in(shop) | dict(project.options)
     argv = [
-        *(cmake_tool("cmake"), "-S", source_dir, "-B", tree.folder, "-G", "Ninja", "--no-warn-unused-cli"),
+        *(cmake_tool("cmake"), "-S", source_dir, "-B", tree.folder, "-G", "Ninja"),
         *("--trace-expand", "--trace-format=json-v1", f"--trace-redirect={trace}"),
         *(f"-D{name}={value}" for name, value in options.items()),
     ]
@@ -94,6 +95,11 @@ def _configure(shop: Workshop, project: CMakeProject, source_dir: str, tree: Tre
     )
     if outcome.status:
         raise shop.error("configuring", outcome)
+    unused = outcome.output.partition("Manually-specified variables were not used")[2].split()
+    for name in (name for name, _ in project.options if name in unused):
+        warn_once(
+            f"the CMake project of {shop.job.request.name} does not use the option {name}. Check its spelling."
+        )
     scripts = model.configure_inputs(tree.folder)
     files, probed, queries = model.what_scripts_asked(trace, [path for path in scripts if shop.is_own(path)])
     observer.read([*scripts, *filter(os.path.isfile, files)])
