@@ -3,6 +3,7 @@
 python -m benchmarks.torch_load [CASE...]
 """
 
+import shutil
 import statistics
 import subprocess
 import sys
@@ -25,6 +26,7 @@ torch::Tensor shifted(torch::Tensor x, double by) {
 }
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("shifted", &shifted); }
 """
+FIRST_RUNS = 2
 WARM_RUNS = 9
 CALL_RUNS = 3
 
@@ -88,10 +90,15 @@ def compare(name, case, scratch):
         root.mkdir()
         (root / "ten.cpp").write_text(TEN_LINES)
 
-    def both(runs=1, calls=False):
+    def once(loader, calls, cold):
+        if cold:
+            shutil.rmtree(scratch / loader, ignore_errors=True)
+        return measure(program(case, loader, calls), scratch, root)
+
+    def both(runs=1, calls=False, cold=False):
         """The two loaders take turns, so that they share whatever else the machine is doing."""
         rounds = [
-            [measure(program(case, who, calls), scratch, root) for who in ("torch", "opkiln")]
+            [once(who, calls, cold) for who in ("torch", "opkiln")]
             for _ in range(runs)
         ]
         return list(zip(*rounds, strict=True))
@@ -100,8 +107,8 @@ def compare(name, case, scratch):
         return [summary([run[key] for run in runs]) * scale for runs in figures]
 
     heading(name, "torch")
-    first = both()
-    show("first build, every cache empty", "s", *pick(first, "seconds"), 1.7)
+    first = both(FIRST_RUNS, cold=True)
+    show("first build, every cache empty", "s", *pick(first, "seconds", min), 1.7)
     show("peak memory of a compile", "GiB", *pick(first, "memory"), 1)
     warm = [sys.executable, "-m", "opkiln", "warm", "--recent"]
     subprocess.run(warm, env=environment(scratch), check=True, capture_output=True)

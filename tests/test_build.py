@@ -299,3 +299,15 @@ def test_a_forgotten_openmp_is_named(project):
     project.write("a.c", "int omp_get_max_threads(void);\nint f(void) { return omp_get_max_threads(); }")
 
     assert "Set 'openmp' to true" in project.fail("opkiln.load('a', ['a.c'], framework='ctypes')")
+
+
+def test_a_sanitizer_that_was_not_preloaded_is_an_error_and_no_exit(project):
+    with pytest.raises(opkiln.LoadError, match=r"Start Python with LD_PRELOAD=libasan\.so"):
+        project.answer(cflags=["-fsanitize=address"]).load()
+
+
+def test_a_library_folder_that_the_dynamic_linker_cannot_search_is_named(project):
+    project.write("a:b/libx.so", "")
+
+    with pytest.raises(opkiln.UnavailableError, match="splits at ':'"):
+        project.answer(library_dirs=["a:b"]).load()

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 import subprocess
 
 import pytest
@@ -42,6 +43,7 @@ def test_paths_flags_and_the_build_directory_are_read_as_torch_reads_them(projec
 
     assert module.answer() == 125
     assert module.__name__ == "plain"
+    assert pickle.loads(pickle.dumps(module.answer)) is module.answer
     assert os.listdir("out") == ["plain.so"]
     printed = capsys.readouterr()
     assert printed.out == "" and " -c " in printed.err
@@ -55,10 +57,10 @@ def test_a_library_gives_its_path_and_a_program_runs(project):
         "main.cpp", '#include <c10/util/thread_name.h>\nint main() { c10::setThreadName("x"); return 3; }'
     )
 
-    path = compat.load("library", [library], is_python_module=False)
+    path = compat.load("my-library", [library], is_python_module=False)
     program = compat.load("program", [main], is_python_module=False, is_standalone=True)
 
-    assert isinstance(path, str) and path.endswith("/library.so") and path in torch.ops.loaded_libraries
+    assert isinstance(path, str) and path.endswith("/my-library.so") and path in torch.ops.loaded_libraries
     assert subprocess.run([program]).returncode == 3
     with pytest.raises(ValueError, match="mutually exclusive"):
         compat.load("program", [main], is_standalone=True)
@@ -89,7 +91,8 @@ def test_run_patches_a_program_and_its_children_and_a_warm_load_stays_light(proj
     project.write(
         "main.py",
         """
-        import subprocess, sys
+        import pickle
+import subprocess, sys
         print(sys.argv[1:], __name__, "torch" in sys.modules, sys.modules["sitecustomize"].MINE, flush=True)
         subprocess.run([sys.executable, "child.py"], check=True)
         sys.exit(7)

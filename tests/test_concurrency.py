@@ -292,3 +292,25 @@ def test_jobs_fit_the_control_group(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(resources, "cores", lambda: 64)
     settings = read_settings()._replace(jobs=None)
     assert [job_count(settings, memory) for memory in (10, 1000, 9000)] == [64, 2, 1]
+
+
+def test_a_thread_may_build_after_the_main_thread_has_ended(project):
+    project.answer(6)
+    project.write("other.c", "")
+    load = "print(opkiln.load('two', ['*.c'], framework='ctypes').answer())"
+
+    assert (
+        project.run(
+            f"import threading as t; t.Thread(target=lambda: (t.main_thread().join(), {load})).start()",
+            OPKILN_JOBS=2,
+        )
+        == "6"
+    )
+
+
+def test_a_compile_error_is_shown_although_sigchld_is_ignored(project):
+    project.answer("no_such_name")
+
+    assert "no_such_name" in project.fail(
+        f"import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n{LOAD_ANSWER}"
+    )

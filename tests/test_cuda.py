@@ -202,6 +202,7 @@ def test_a_wrong_architecture_is_named_before_any_compile(project, monkeypatch):
     for wrong in ("3.5", "8.0a"):
         with pytest.raises(opkiln.UnavailableError, match=r"cannot build for sm_(35|80a)\. It offers .*9\.0"):
             project.extension("k", ["k.cu"], cuda_archs=wrong).load()
+        assert "cannot build for" in project.extension("k", ["k.cu"], cuda_archs=wrong).status().reasons[0]
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0 fast")
     with pytest.raises(opkiln.DeclarationError, match="TORCH_CUDA_ARCH_LIST has 'fast'"):
         project.extension("k", ["k.cu"]).load()
@@ -366,6 +367,9 @@ def test_a_wheel_has_a_library_with_and_one_without_optional_cuda(project, machi
     done = finish(project.start(code, cwd=site, **machine(80), **no_nvcc()))
     assert done.stdout == "0\n" and "is loaded without its CUDA part" in done.stderr
     assert not project.cache.exists()
+
+    project.write("mypkg/k.cu", "oops")
+    assert shipped(build(project, OPKILN_FRAMEWORKS="none")[0]) == ["k"]
 
 
 def test_the_pip_toolkit_alone_builds_in_an_environment_of_its_own(project, machine):

@@ -41,6 +41,8 @@ def test_declaring_imports_no_framework_starts_no_process_and_writes_nothing(pro
         ("op", {"defines": ["A=1"]}, "'defines' must be a mapping"),
         ("op", {"defines": {"A B": 1}}, "not a macro's name"),
         ("op", {"defines": {"A": [1]}}, "must give A a number"),
+        ("op", {"cflags": ["-O2 -g"]}, "several arguments in one: write '-O2', '-g'"),
+        ("op", {"libraries": ["-lm"]}, "a bare name such as 'm'"),
         ("op", {"openmp": "yes"}, "true or false"),
         ("op", {"sources": []}, "nothing to build"),
         ("op", {"sources": ["a.h"]}, "headers are found without a list"),

@@ -35,6 +35,8 @@ def test_only_what_the_macro_marks_is_exported_and_equal_inner_names_stay_apart(
 
     with ElfFile(str(core.build())) as library:
         exported = {symbol.name for symbol in library.dynamic_symbols() if symbol.defined}
+    audit = project.command("audit", core.build(), "--headers", "core/include")
+    assert audit.returncode == 0 and "exports 2 of the 2 functions" in audit.stdout
     assert exported == {"_ZN4core5valueEv", "_ZN4core5callsEv"}
 
 

@@ -163,6 +163,7 @@ def test_a_header_that_is_only_probed_for_is_seen_coming_and_going(project, age)
     ("fields", "variables"),
     [
         ({"cflags": ["-isystem", "inc", "-include", "value.h"]}, {}),
+        ({"cflags": ["-isystem", "inc", "-include", "value.h", "-MMD", "-MF", "a.d", "-Wp,-MMD,b.d"]}, {}),
         ({"cflags": ["-imacros", "inc/value.h"]}, {}),
         ({"cflags": ["-include", "value.h"]}, {"C_INCLUDE_PATH": "inc"}),
         ({}, {"CPPFLAGS": "-idirafter inc -include value.h"}),
@@ -178,6 +179,48 @@ def test_a_header_is_tracked_however_it_comes_in(project, age, monkeypatch, fiel
         project.write("inc/value.h", f"#define VALUE {value}\n")
         assert extension.load().answer() == value
         age(extension)
+    assert not any(project.root.glob("*.d"))
+
+
+@pytest.mark.parametrize(
+    ("start", "condition"),
+    [
+        ('#define NAME "maybe.h"', "__has_include(NAME)"),
+        ("#define HAS(x) __has_include(x)", "HAS(<maybe.h>)"),
+        ("", "__has_include(GIVEN)"),
+    ],
+)
+def test_a_header_that_is_probed_for_through_a_macro_is_seen(project, start, condition):
+    project.write("a.c", f"{start}\nint has(void) {{\n#if {condition}\nreturn 1;\n#endif\nreturn 0; }}")
+    extension = project.extension(
+        "a", ["a.c"], include_dirs=["."], defines={"GIVEN": '"maybe.h"'} if not start else {}
+    )
+    assert extension.load().has() == 0
+
+    project.write("maybe.h", "")
+
+    assert extension.load().has() == 1
+
+
+def test_a_header_that_pragma_once_skipped_is_tracked(project):
+    project.write(
+        "a.c",
+        '#include "p/v.h"\n#include "q/v.h"\n#ifndef MORE\n#define MORE 0\n#endif\nint f(void) { return MORE; }',
+    )
+    shutil.copytree(project.write("p/v.h", "#pragma once").parent, project.root / "q")
+    extension = project.extension("a", ["a.c"])
+    assert extension.load().f() == 0
+
+    project.write("q/v.h", "#pragma once\n#define MORE 1")
+
+    assert extension.load().f() == 1
+
+
+def test_the_users_own_precompiled_header_is_tracked(project):
+    for value in (1, 2):
+        extension = project.answer(value)
+        subprocess.run(["gcc", "-O3", "-fPIC", "value.h"], cwd=project.root, check=True)
+        assert extension.load().answer() == value
 
 
 def test_a_link_that_is_pointed_elsewhere_is_seen(project, age):
@@ -196,7 +239,8 @@ def test_a_response_file_and_an_embedded_file_are_tracked(project):
     project.write(
         "a.c",
         r"""
-        __asm__(".section .rodata\nblob: .incbin \"blob.bin\"\n.text");
+        #define EMBED(path) __asm__(".section .rodata\nblob: .incbin \"" path "\"\n.text")
+        EMBED("blob.bin");
         extern const char blob[] __attribute__((visibility("hidden")));
         int answer(void) { return VALUE + blob[0] - '0'; }
         """,

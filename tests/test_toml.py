@@ -53,6 +53,8 @@ def test_a_declared_specialisation_is_the_same_sibling_by_every_way(package):
 
     assert by_name == base.specialize("d6") == base.specialize("d6", defines={"HEAD": 6})
     assert (by_name.ops.f(), base.ops.f()) == (62, 12)
+    with pytest.raises(opkiln.DeclarationError, match="Did you mean 'd6'"):
+        base.specialize("d66")
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,7 @@ def test_a_declared_specialisation_is_the_same_sibling_by_every_way(package):
         ("defines = { HEAD = 6 }", "define = {}", "extension 'kernel_d6': unknown field 'define'"),
         ("format = 1", "format = 2", "reads format 1"),
         ("format = 1", "conflicts = 'old'", "'conflicts' must be a list"),
+        ("format = 1", "conflicts = ['old<2']", "with no versions"),
         ("sources =", "include_dirs = []\nsources =", "'include_dirs' twice"),
         ("sources =", "depends = ['kernal']\nsources =", "depends on 'kernal'.*Did you mean 'kernel'"),
         ('"ctypes"', "ctypes", r"not valid TOML: .*line 5"),

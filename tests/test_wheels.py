@@ -182,7 +182,7 @@ def test_a_wheel_gathers_libraries_for_several_framework_versions_but_not_for_ol
 @pytest.mark.parametrize(
     ("variables", "libraries", "said"),
     [
-        ({}, ["fused", "fused_two", "with_jax"], "broken is shipped as sources only"),
+        ({}, ["fused", "fused_two", "with_jax"], "broken may have to be compiled where it is used"),
         ({"OPKILN_FRAMEWORKS": "none"}, ["fused", "fused_two"], ""),
         (
             {"OPKILN_FRAMEWORKS": "jax>=0.4,<9, paddle", "OPKILN_PREBUILD": "all"},
@@ -191,7 +191,7 @@ def test_a_wheel_gathers_libraries_for_several_framework_versions_but_not_for_ol
         ),
         ({"OPKILN_PREBUILD": "none"}, [], ""),
         ({"OPKILN_PREBUILD": "fused, with_jax"}, ["fused", "with_jax"], ""),
-        ({"OPKILN_PREBUILD": "all"}, None, "BuildError"),
+        ({"OPKILN_PREBUILD": "all"}, None, "opkiln: /"),
         ({"OPKILN_PREBUILD": "fuse"}, None, "Did you mean 'fused'"),
         ({"OPKILN_FRAMEWORKS": "pytorch"}, None, "Did you mean 'torch'"),
         ({"OPKILN_FRAMEWORKS": "torch=2.13"}, None, "as pip does"),
@@ -257,6 +257,7 @@ def test_a_cmake_project_and_a_vendored_library_work_from_a_wheel(project):
     project.write("src/mypkg/made/side.c", "int side(void) { return 30; }")
     project.write("src/mypkg/made/made.c", "int side(void);\nint made(void) { return side(); }")
 
+    assert "linux" in build(project, OPKILN_PREBUILD="none")[0].name
     site = unpack(project, build(project, OPKILN_PREBUILD="all")[0])
 
     shutil.rmtree(project.root / "src")
@@ -353,3 +354,25 @@ def test_the_extensions_of_a_setup_py_share_one_pool(project):
     output_of(project.spawn([sys.executable, "setup.py", "build_ext"], OPKILN_JOBS=2))
 
     assert max(map(int, (project.root / "counts").read_text().split())) == 2
+
+
+def test_an_ignored_header_that_only_the_compiler_can_name_is_shipped_and_tracked(project):
+    source = "#define TEXT(x) #x\n#include TEXT(value.h)\nint answer(void) { return VALUE; }"
+    declare(project, source=source, hook="gather = 'build'")
+    project.write(".gitignore", "*.h\n/build\n")
+    build(project, CFLAGS="-DVALUE=9 -w")
+    project.write("src/mypkg/csrc/value.h", "#define VALUE 2")
+
+    wheel = build(project)[0]
+
+    site = unpack(project, wheel)
+    assert (site / "mypkg/csrc/value.h").exists() and project.run(USE, cwd=site) == "2 prebuilt"
+
+
+def test_gather_leaves_out_builds_with_other_flags_and_stays_out_of_an_sdist(project):
+    declare(project, hook="gather = 'gathered'")
+    build(project, CFLAGS="-march=native")
+
+    assert shipped(build(project)[0]) == ["fused"]
+    assert shipped(build(project, OPKILN_PREBUILD="none")[0]) == []
+    assert "Add it to .gitignore" in build(project, "sdist")[1]

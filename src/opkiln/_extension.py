@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar, Unpack
 
-from opkiln._errors import DeclarationError
+from opkiln._errors import DeclarationError, did_you_mean
 from opkiln._handle import Handle, Operators, runs_while_tracing
 from opkiln._spec import fields as _fields
 
@@ -107,13 +107,18 @@ class Extension:
     def specialize(self, suffix: str, **fields: Any) -> Extension:
         """A sibling named `NAME_suffix`, with no hooks. Mappings are merged, other fields replaced."""
         key = repr((suffix, fields))
-        if key not in self._siblings:
-            self._add_sibling(key, suffix, fields)
+        # Always called, since a tracing compiler that had looked at the table would not see it change.
+        self._add_sibling(key, suffix, fields)
         return self._siblings[key]
 
     @runs_while_tracing
     def _add_sibling(self, key: str, suffix: str, fields: Mapping[str, Any]) -> None:
+        if key in self._siblings:
+            return
         handle, request = self._handle, self._handle.request
+        if self._declared_siblings and not fields and suffix not in self._declared_siblings:
+            hint = did_you_mean(suffix, self._declared_siblings)
+            raise DeclarationError(f"extension {self.name!r} has no specialization {suffix!r}.{hint}")
         declared = _fields.merged(_fields.fields_of(request), self._declared_siblings.get(suffix, {}))
         sibling = _declare(
             f"{self.name}_{suffix}", _fields.merged(declared, fields), request.root, dict(request.inline)

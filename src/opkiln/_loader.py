@@ -129,6 +129,13 @@ def _check(resolved: Resolved) -> None:
         raise LoadError(
             f"{'; '.join(reasons)}. Build it for this machine: check its flags and architectures."
         )
+    for name in library.record["preloads"]:
+        from opkiln._host.linker import is_loaded
+
+        if not is_loaded(name):
+            raise LoadError(
+                f"it needs {name} to be loaded before all else. Start Python with LD_PRELOAD={name}."
+            )
     claims = set(framework.claims(library))
     for other in _by_digest.values():
         same_extension = (other.request.name, other.request.root) == (request.name, request.root)

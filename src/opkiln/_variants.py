@@ -34,6 +34,8 @@ class Record(TypedDict):
     """The newest symbol version that it needs, and a symbol of that version."""
     cpu: list[str]
     cuda: CudaRecord | None
+    preloads: list[str]
+    """Sanitizer runtimes, which end the process unless it was started with them."""
     soname: str | None
     needs: list[str]
     """The sonames of the extensions that it depends on."""

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 from opkiln._audit.environment import open_native
+from opkiln._spec.exports import export_header
 
 _SONAME = re.compile(r"libopkiln-(\w+)-[0-9a-f]+\.so")
 
@@ -18,6 +23,20 @@ def extension_in(path: str) -> str | None:
     with file:
         match = _SONAME.fullmatch(file.soname() or "")
     return match[1] if match else None
+
+
+@contextlib.contextmanager
+def generated_headers(path: str) -> Iterator[list[str]]:
+    """A folder with the export header that the library's public headers include, if it is an extension."""
+    if not (name := extension_in(path)):
+        yield []
+        return
+    with tempfile.TemporaryDirectory(prefix="opkiln-audit-") as folder:
+        # A sibling's header is named after the extension that it came from.
+        for end in (match.start() for match in re.finditer("_|$", name)):
+            file_name, text = export_header(name[:end])
+            Path(folder, file_name).write_text(text, encoding="utf-8")
+        yield [folder]
 
 
 def dependency_near(user: str, soname: str) -> list[str]:

@@ -111,12 +111,13 @@ def _disk_full_error(name: str, store: Store) -> BuildError:
 
 
 def _remedy(message: str) -> str:
-    if export := re.search(r"(\w+)_export\.h\W.*(No such file|not found)", message):
-        return f"\nIf {export[1]!r} is an extension, give it 'public_headers', and add it to 'depends' where it is used."
-    if (
-        re.search(r"No such file or directory|file not found|cannot open source", message)
-        and "-l" not in message
+    if absent := re.search(
+        r"""(?:^|error: )(\S+): No such file|'(\S+)' file not found|source file "(\S+)["]""", message
     ):
+        name = next(filter(None, absent.groups()))
+        if name.endswith("_export.h"):
+            extension = name.removesuffix("_export.h")
+            return f"\nIf {extension!r} is an extension, give it 'public_headers', and list it in 'depends'."
         return "\nInstall the package that has this file, or add its folder to 'include_dirs'."
     if re.search(r"cannot find -l|unable to find library", message):
         return "\nInstall that library's development package, or add its folder to 'library_dirs'."

@@ -29,7 +29,7 @@ def link(shop: Workshop, objects: Sequence[str], output: str) -> Inputs | None:
     observer = shop.observer(named)
     outcome = shop.run([*compiler.words, *words, "-o", output, "-Wl,--trace"])
     read = depfile.parse_link_trace(outcome.output, shop.root)
-    if outcome.status:
+    if outcome.status or not os.path.exists(output):
         messages = [
             line for line in outcome.output.splitlines() if not depfile.parse_link_trace(line, shop.root)
         ]

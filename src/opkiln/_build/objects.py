@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from opkiln import _log
@@ -49,13 +49,18 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
     named = flags.named_files(
         [*shop.compilers[unit.language].words[1:], *shop.flags[unit.language]], shop.root
     )
-    expected = [*shop.scanner.closure([unit.source, *shop.job.public_headers]), *named]
+    scanned = shop.scanner.closure([unit.source, *shop.job.public_headers])
+    expected = [*scanned, *named]
     for _ in range(2):
         key = _key(shop, unit)
         folder = shop.folder()
         observer = shop.observer(expected)
         headers = _compile(shop, unit, folder)
-        observer.compiled(unit.source, headers, shop.compilers[unit.language].include_dirs, shop.root)
+        search, defines = (
+            shop.compilers[unit.language].include_dirs,
+            flags.values_of(shop.flags[unit.language], ["-D"]),
+        )
+        observer.compiled(unit.source, [*headers, *_unlisted(scanned, headers)], search, shop.root, defines)
         observer.read(named)
         path = os.path.join(folder, _OBJECT)
         if not observer.unsettled:
@@ -66,6 +71,18 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         _log.detail(f"{min(observer.unsettled)} changed during the compile", shop.job.settings.verbose)
         expected += observer.unsettled
     return Compiled(path, None)
+
+
+def _unlisted(scanned: Sequence[str], headers: Collection[str]) -> list[str]:
+    """Headers that count although the compiler does not list them."""
+    # It lists neither a precompiled header of the user's own, nor what that was made from.
+    if precompiled := [f"{path}.gch" for path in scanned if os.path.isfile(f"{path}.gch")]:
+        return [*scanned, *precompiled]
+    # `#pragma once` skips a file that is equal to one read before.
+    with contextlib.suppress(OSError):
+        listed = {digest.of_file(path)[0] for path in scanned if path in headers}
+        return [path for path in scanned if path not in headers and digest.of_file(path)[0] in listed]
+    return []
 
 
 def _compile(shop: Workshop, unit: Unit, folder: str) -> list[str]:
@@ -120,7 +137,13 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
         has_own = any(re.match(r"--threads|-t\d*$", flag) for flag in shop.flags["cuda"])
         tuning = [f"--threads={shop.cuda_threads}"] if shop.cuda_threads > 1 and not has_own else []
     with choice.pinned():
-        return shop.run(argv, tuning, _ALLOCATOR if choice.is_lean() else {})
+        outcome = shop.run(argv, tuning, _ALLOCATOR if choice.is_lean() else {})
+    # Where SIGCHLD is ignored, every exit status reads 0.
+    if not outcome.status and not (os.path.exists(output) and os.path.exists(rule)):
+        return outcome._replace(
+            status=1, output=outcome.output or "the compiler wrote no object: check its flags"
+        )
+    return outcome
 
 
 def _key(shop: Workshop, unit: Unit) -> str:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from opkiln._cache.anchors import is_within
 from opkiln._job import Job
+from opkiln._spec.exports import export_header
 from opkiln._toolchain import nvcc
-from opkiln._toolchain.flags import split_options
+from opkiln._toolchain.flags import split_options, without_dependency_output
 
 # The linker must hear of these too. -ffast-math is not among them: it would change the whole process.
 _ALSO_FOR_LINKING = (
@@ -58,6 +59,9 @@ class Plan:
 
     def own_flags(self, language: str) -> list[str]:
         """What the declaration and the environment ask for. A CMake project gets only these."""
+        return without_dependency_output(self._asked_flags(language))
+
+    def _asked_flags(self, language: str) -> list[str]:
         job, request = self._job, self._request
         includes = [f"-I{folder}" for folder in (*job.include_dirs, *filter(None, [self._generated]))]
         if request.inline and request.tuned:
@@ -165,12 +169,10 @@ class Plan:
 
 def generated_headers(job: Job) -> dict[str, str]:
     """File name and text."""
-    headers = {}
-    for request in (job.request, *(dependency.request for dependency in job.dependencies)):
-        if request.public_headers:
-            name = request.family or request.name
-            text = f'#pragma once\n#define {name.upper()}_API __attribute__((visibility("default")))\n'
-            headers[f"{name}_export.h"] = text
+    requests = (job.request, *(dependency.request for dependency in job.dependencies))
+    headers = dict(
+        export_header(request.family or request.name) for request in requests if request.public_headers
+    )
     if job.cuda:
         defines = [("OPKILN_WITH_CUDA", None), *job.request.defines]
         lines = [f"#define {name} {1 if value is None else value}\n" for name, value in defines]

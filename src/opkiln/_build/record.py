@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from opkiln import _host
@@ -25,7 +26,7 @@ def describe(
     with ElfFile(path) as library:
         machine, dynamic, static = library.machine, library.dynamic_symbols(), library.static_symbols()
         imports = [(version, symbol) for _, version, symbol in library.versioned_imports()]
-        soname = library.soname()
+        soname, needed = library.soname(), library.needed()
     codes = fatbin.codes_in(path)
     for object_path in objects:
         with contextlib.suppress(ElfError), ElfFile(object_path) as unit:  # -flto may give bitcode
@@ -44,6 +45,7 @@ def describe(
         "libstdcxx": _newest(imports, "GLIBCXX_"),
         "cpu": sorted(set(cpu)),
         "cuda": {"toolkit": None, "asked": [], "codes": codes} if codes else None,
+        "preloads": [name for name in needed if re.match(r"lib(clang_rt\.)?(hw)?[at]san\b", name)],
         "soname": soname,
         "needs": [],
         "companions": [],

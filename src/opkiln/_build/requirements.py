@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sysconfig
+from pathlib import Path
 
 from opkiln._build import plan
 from opkiln._errors import UnavailableError
@@ -22,6 +23,11 @@ def cmake_tool(name: str) -> str:
 def require_tools(job: Job) -> None:
     for command in job.commands.values():
         command.require()
+    for folder in map(job.request.path, job.request.library_dirs if job.request.tuned else ()):
+        if ":" in folder and any(Path(folder).glob("lib*.so*")):
+            raise UnavailableError(
+                f"the dynamic linker cannot search {folder}, since it splits at ':'. Rename that folder."
+            )
     if job.request.cmake:
         cmake_tool("cmake"), cmake_tool("ninja")
     if job.framework.uses_python and not os.path.isfile(

@@ -10,7 +10,6 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import NamedTuple, TypeVar
 
 from opkiln import _log
@@ -70,16 +69,37 @@ class Runner:
         """The first error, or Ctrl-C, ends all the work."""
         if len(items) == 1 or jobs == 1:
             return [work(item) for item in items]
-        with ThreadPoolExecutor(jobs, "opkiln") as pool:
+        # Plain threads, since an executor refuses work once the main thread has ended.
+        pending, results = iter(list(enumerate(items))), dict[int, _Result]()
+        failures: list[BaseException] = []
+
+        finished = threading.Semaphore(0)
+
+        def worker() -> None:
             try:
-                futures = [pool.submit(work, item) for item in items]
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    future.result()
-                return [future.result() for future in futures]
-            except BaseException:
-                pool.shutdown(wait=False, cancel_futures=True)
+                while not self._stopped and (taken := next(pending, None)):
+                    results[taken[0]] = work(taken[1])
+            except BaseException as error:
+                failures.append(error)
                 self._stop()
-                raise
+            finished.release()
+
+        running = 0
+        try:
+            for _ in range(min(jobs, len(items))):
+                threading.Thread(target=worker, name="opkiln").start()
+                running += 1
+            while running:
+                finished.acquire()
+                running -= 1
+        except BaseException:
+            self._stop()
+            for _ in range(running):
+                finished.acquire()
+            raise
+        if failures:
+            raise failures[0]
+        return [results[index] for index in range(len(items))]
 
     def run(
         self, argv: Sequence[str], cwd: str, environment: Mapping[str, str], alone: bool = False

@@ -1,6 +1,7 @@
 """A quick reading of a source and the project's headers that it includes, with no preprocessor.
 
-It sees every branch of each #if, so it may report too much. It cannot follow an #include of a macro.
+It sees every branch of each #if, so it may report too much. It follows an #include of a macro only
+if a #define spells the name out.
 """
 
 from __future__ import annotations
@@ -88,18 +89,24 @@ class Scanner:
         return next(filter(os.path.isfile, paths), None)
 
     def closure(self, starts: Iterable[str]) -> list[str]:
-        found = {os.path.realpath(path): path for path in starts}
+        found = {_identity(path): path for path in starts}
         pending = list(found.values())
         while pending:
             includer = pending.pop()
             for text in self.includes(includer):
-                if (path := self.find(includer, text)) and (real := os.path.realpath(path)) not in found:
+                if (path := self.find(includer, text)) and (real := _identity(path)) not in found:
                     found[real] = path
                     pending.append(path)
         return list(found.values())
 
     def includes(self, path: str) -> list[str]:
-        return [text for directive, text in self.file(path).statements if directive.startswith("include")]
+        """With each macro that is a header's name, since it may be included."""
+        statements = self.file(path).statements
+        named = (text.partition(" ")[2].strip() for directive, text in statements if directive == "define")
+        return [
+            *(text for directive, text in statements if directive.startswith("include")),
+            *filter(_HEADER.fullmatch, named),
+        ]
 
 
 def without_comments(text: str) -> str:
@@ -109,6 +116,11 @@ def without_comments(text: str) -> str:
 def header_name(text: str) -> str | None:
     match = _HEADER.match(text)
     return match[2] if match else None
+
+
+def _identity(path: str) -> str:
+    """A link to a header is a file of its own, since it can be pointed elsewhere."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def _without_strings(line: re.Match[str]) -> str:

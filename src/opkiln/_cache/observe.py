@@ -7,17 +7,18 @@ import copy
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from opkiln._cache import digest
 from opkiln._cache.anchors import Anchors, is_within_any
 from opkiln._cache.inputs import Facts, Inputs, answer_to, no_facts
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
-_PROBED = re.compile(rb'__has_(?:include|include_next|embed)\s*\(\s*[<"]([^>"\n]+)[>"]')
-_ASSEMBLED = re.compile(rb'\.(?:incbin|include)\s*\\?"([^"\\\n]+)')
-_NAMED_IN_FULL = re.compile(rb'[<"](/[^>"\n]+)[>"]')
+_PROBE = re.compile(rb'__has_(?:include|include_next|embed)\s*\(\s*(?:[<"]([^>"\n]+)[>"])?')
+_EMBEDS = re.compile(rb'\.incbin\b|\.include\s*\\"')
+# Whatever could be a file's name, in quotes, in escaped quotes or in angle brackets.
+_LITERAL = re.compile(r'(?=[<"]([^<>"\\\n]{1,255})(?:[>"]|\\"))')
 
 Tree = dict[str, "Tree"]
 
@@ -56,7 +57,14 @@ class Observer:
     def asked(self, queries: Iterable[str]) -> None:
         self.inputs["queries"] |= {query: answer_to(query, self._anchors) for query in queries}
 
-    def compiled(self, source: str, headers: Sequence[str], search: Sequence[str], cwd: str) -> None:
+    def compiled(
+        self,
+        source: str,
+        headers: Sequence[str],
+        search: Sequence[str],
+        cwd: str,
+        defines: Sequence[str] = (),
+    ) -> None:
         """A miss is whatever would make the compiler read another file, so note where it looked in vain."""
         tracked = [path for path in (source, *headers) if not self._is_fixed(path)]
         own = [path for path in (source, *tracked) if not self._is_system(path)]
@@ -64,13 +72,18 @@ class Observer:
         own_folders = list(dict.fromkeys(os.path.dirname(path) for path in own))
         names |= names_under(own_folders, [path for path in tracked if path != source])
         self.read(tracked)
-        for path in dict.fromkeys((source, *tracked)):
-            probed, assembled, spelled_out = _mentions(path)
-            names |= probed
-            embedded = [os.path.join(folder, name) for name in assembled for folder in (cwd, *search)]
-            self.read(filter(os.path.isfile, embedded))
-            if any(self._anchors.abstract(name).startswith("<root>") for name in spelled_out):
-                self.inputs["root"] = self._anchors.folders["root"]
+        mentions = [_mentions(path, thorough=path in own) for path in dict.fromkeys((source, *tracked))]
+        # A macro may carry a file's name to __has_include or .incbin, so then every name in the project counts.
+        literals = {name for found in mentions for name in found.literals}.union(*map(_literals_in, defines))
+        names.update(*(literals if found.probes_by_macro else found.probed for found in mentions))
+        if any(found.embeds for found in mentions):
+            self.read(
+                filter(
+                    os.path.isfile, (os.path.join(top, name) for name in literals for top in (cwd, *search))
+                )
+            )
+        if any(name[0] == "/" and self._anchors.abstract(name).startswith("<root>") for name in literals):
+            self.inputs["root"] = self._anchors.folders["root"]
         self.sought([*own_folders, *search], names)
 
     def read(self, paths: Iterable[str]) -> None:
@@ -182,15 +195,28 @@ def _tree_of(name: str, tree: Tree) -> Tree:
     return tree
 
 
-def _mentions(path: str) -> tuple[set[str], set[str], set[str]]:
-    """What no dependency file lists: headers probed for, files the assembler embeds, absolute names."""
+class _Mentions(NamedTuple):
+    """What no dependency file lists."""
+
+    probed: set[str]
+    probes_by_macro: bool = False
+    embeds: bool = False
+    literals: Collection[str] = ()
+
+
+def _mentions(path: str, thorough: bool) -> _Mentions:
     try:
         with open(path, "rb") as file:
             text = file.read()
     except OSError:
-        return set(), set(), set()
+        return _Mentions(set())
+    probes = _PROBE.findall(text) if b"__has_" in text else []
+    probed = {os.fsdecode(name) for name in probes if name}
+    if not thorough:
+        return _Mentions(probed)
+    literals = {*probed, *_literals_in(os.fsdecode(text))}
+    return _Mentions(probed, not all(probes), bool(_EMBEDS.search(text)), literals)
 
-    def found(pattern: re.Pattern[bytes], *hints: bytes) -> set[str]:
-        return set(map(os.fsdecode, pattern.findall(text))) if any(hint in text for hint in hints) else set()
 
-    return found(_PROBED, b"__has_"), found(_ASSEMBLED, b".inc"), found(_NAMED_IN_FULL, b'"/', b"</")
+def _literals_in(text: str) -> list[str]:
+    return [name for name in _LITERAL.findall(text) if "\0" not in name]

@@ -81,12 +81,12 @@ def _loading(arguments: argparse.Namespace) -> int:
 
 
 def _exports(arguments: argparse.Namespace) -> int:
-    from opkiln._audit import exports, headers, library, wording
+    from opkiln._audit import exports, extensions, headers, library, wording
     from opkiln._audit.environment import Environment
 
     path, environment = arguments.file, Environment()
-    options = headers.Options(arguments.include_dirs, arguments.defines, arguments.std)
-    with library.require_library(path, path) as file:
+    with library.require_library(path, path) as file, extensions.generated_headers(path) as generated:
+        options = headers.Options([*arguments.include_dirs, *generated], arguments.defines, arguments.std)
         found = exports.check(file, arguments.headers, options, environment)
     lines = wording.lines(found.missing)
     if found.unparsed:

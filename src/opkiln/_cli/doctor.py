@@ -137,9 +137,8 @@ def _frameworks() -> Iterator[Row]:
             yield Row("frameworks", name, "absent", str(error))
             continue
         command = find_toolkit(name, framework.cuda_version)[0]
-        cuda = (
-            framework.lacks_cuda() or command.obstacle or f"CUDA operators are built with {command.program}."
-        )
+        with_cuda = command.obstacle or f"CUDA operators are built with {command.program}"
+        cuda = "CPU only" if framework.lacks_cuda() else with_cuda
         yield Row("frameworks", name, "ok", f"{framework.identity[0]} at {framework.folder}; {cuda}")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import keyword
 import re
 import shlex
@@ -67,7 +68,7 @@ def _execute(arguments: argparse.Namespace) -> int:
         ) from None
     place = shlex.quote(str(folder.resolve()))
     print(f"Created the package {package}. Install and test it in this environment:\n")
-    print(
-        f"  pip install hatchling editables pytest\n  pip install --no-build-isolation -e {place}\n  pytest {place}"
-    )
+    pip = "pip" if importlib.util.find_spec("pip") else "uv pip"
+    print(f"  {pip} install hatchling editables pytest\n  {pip} install --no-build-isolation -e {place}")
+    print(f"  pytest {place}")
     return 0

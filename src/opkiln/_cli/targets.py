@@ -22,10 +22,12 @@ def _file_of(target: str) -> str:
     if os.path.isfile(target) or os.path.isfile(os.path.join(target, FILE_NAME)):
         return target
     # A project's root stands for its one package.
-    below = [path for pattern in ("*", "src/*") for path in Path(target).glob(f"{pattern}/{FILE_NAME}")]
+    below = [
+        path for pattern in ("*", "*/*", "src/*/*") for path in Path(target).glob(f"{pattern}/{FILE_NAME}")
+    ]
     if len(below) == 1:
         return str(below[0])
     if not below and all(part.isidentifier() for part in target.split(".")):
         return file_in_package(target)
     found = f" Name one of: {', '.join(map(str, below))}." if below else ""
-    raise DeclarationError(f"{target} is not {HELP}.{found}")
+    raise DeclarationError(f"found {len(below) or 'no'} {FILE_NAME} at {target}.{found or f' Name {HELP}.'}")

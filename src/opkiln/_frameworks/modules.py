@@ -6,7 +6,7 @@ import os
 import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import TYPE_CHECKING
 
 from opkiln._errors import LoadError
@@ -65,11 +65,11 @@ def _imported_already(path: str) -> ModuleType | None:
 
 
 def _make_picklable(holder: object, private: str, stable: str) -> None:
-    """Gives classes a `__module__` that survives a rebuild, and a module of that name to be found in."""
-    for name, value in list(vars(holder).items()):
+    """Gives classes and functions a `__module__` that survives a rebuild, and a module of that name to be found in."""
+    for name, value in list(getattr(holder, "__dict__", {}).items()):
         if isinstance(value, ModuleType) and value.__name__.startswith(f"{private}."):
             _make_picklable(value, private, stable)
-        elif isinstance(value, type) and value.__module__.startswith(private):
+        elif isinstance(value, type | BuiltinFunctionType) and str(value.__module__).startswith(private):
             home = value.__module__.replace(private, stable)
             try:
                 value.__module__ = home

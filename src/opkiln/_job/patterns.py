@@ -23,6 +23,10 @@ def expand(request: Request, declared: str, what: str, wanted: Callable[[str], b
             "Correct it, or set 'root' to the folder that it starts from."
         )
     folder, name = os.path.split(request.path(pattern))
+    if os.path.isdir(request.path(pattern)):
+        raise DeclarationError(
+            f"extension {request.name!r}: {declared} is a folder, not a {what}. Name its files, or a pattern."
+        )
     is_listable = os.path.isdir(folder) and os.access(folder, os.R_OK)
     hint = did_you_mean(name, os.listdir(folder) if is_listable else ())
     start = (

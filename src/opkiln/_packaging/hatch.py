@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,22 +62,17 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
         return requirements
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        for key in self.config:
-            if key not in (*_OPTIONS, *_HATCHLINGS_OPTIONS):
-                raise DeclarationError(
-                    f"[tool.hatch.build.hooks.opkiln] has the unknown key {key!r}.{did_you_mean(key, _OPTIONS)}"
-                )
-        if not self._requests or version == "editable":  # an editable install compiles at first use
-            return
-        additions = self._missing_files()
-        build_data["force_include"].update(additions)
-        if self.target_name == "wheel":
-            self._scratch = tempfile.mkdtemp(prefix="opkiln-")
-            try:
-                self._add_libraries(build_data, {*self._included, *additions}, Path(self._scratch))
-            except BaseException:
-                self.finalize(version, build_data, "")
-                raise
+        self._scratch = tempfile.mkdtemp(prefix="opkiln-")
+        try:
+            self._check_configuration()
+            if version != "editable":  # an editable install compiles at first use
+                for request in self._requests:
+                    self._ship(request, needed_files(request), build_data)
+            if version != "editable" and self.target_name == "wheel":
+                self._add_libraries(build_data, Path(self._scratch))
+        except OpkilnError as error:
+            self.finalize(version, build_data, "")
+            raise SystemExit(f"opkiln: {error}") from None
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         if self._scratch:
@@ -104,34 +100,50 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             )
         return [request for file in files for request in Declarations(file).requests.values()]
 
-    def _missing_files(self) -> dict[str, str]:
-        """What an ignore file or a narrow list would leave out, and its place in the distribution."""
-        additions = {}
-        for request in self._requests:
-            assert request.package
-            home = os.path.dirname(request.package.file)
-            is_wheel = self.target_name == "wheel"
-            place = (
-                os.path.dirname(self._included[request.package.file])
-                if is_wheel
-                else os.path.relpath(home, self.root)
+    def _check_configuration(self) -> None:
+        table, gather = "[tool.hatch.build.hooks.opkiln]", self.config.get("gather", "")
+        for key in self.config:
+            if key not in (*_OPTIONS, *_HATCHLINGS_OPTIONS):
+                raise DeclarationError(f"{table} has the unknown key {key!r}.{did_you_mean(key, _OPTIONS)}")
+        if not isinstance(gather, str):
+            raise DeclarationError(
+                f'{table}: gather must be a folder such as "build/prebuilt", not {gather!r}.'
             )
-            for path in (request.package.file, *needed_files(request)):
-                target = os.path.normpath(os.path.join(place, os.path.relpath(path, home)))
-                leaves = target.startswith("..") or (is_wheel and target.split("/")[0] != place.split("/")[0])
-                if self._included.get(path) != target and leaves:
-                    raise DeclarationError(
-                        f"extension {request.name!r} needs {path}, which is outside its package, so an installed "
-                        f"copy could not be compiled. Move it below {home}, or link to it from there."
-                    )
-                if self._included.get(path) != target:
-                    additions[path] = target
-        return additions
+        if gather and any(Path(path).is_relative_to(Path(self.root, gather)) for path in self._included):
+            raise DeclarationError(f"the folder {gather} would itself be shipped. Add it to .gitignore.")
+        for package in {request.package for request in self._requests if request.package}:
+            if self.metadata.name in (re.sub(r"[-_.]+", "-", name).lower() for name in package.conflicts):
+                raise DeclarationError(
+                    f"{package.file}: 'conflicts' has this distribution itself. Take it out."
+                )
 
-    def _add_libraries(self, build_data: dict[str, Any], shipped: set[str], scratch: Path) -> None:
+    def _ship(self, request: Request, files: Iterable[str], build_data: dict[str, Any]) -> None:
+        """Adds those that an ignore file or a narrow list would leave out."""
+        assert request.package
+        home, is_wheel = os.path.dirname(request.package.file), self.target_name == "wheel"
+        place = (
+            os.path.dirname(self._included[request.package.file])
+            if is_wheel
+            else os.path.relpath(home, self.root)
+        )
+        for path in (request.package.file, *map(os.path.normpath, files)):
+            target = os.path.normpath(os.path.join(place, os.path.relpath(path, home)))
+            if is_wheel and re.search(r"\.(a|so(\.[\d.]+)?)$", path):
+                build_data.update(pure_python=False, tag=build_data.get("tag") or _tag([]))
+            if self._included.get(path) == target:
+                continue
+            if target.startswith("..") or (is_wheel and target.split("/")[0] != place.split("/")[0]):
+                raise DeclarationError(
+                    f"extension {request.name!r} needs {path}, which is outside its package, so an installed "
+                    f"copy could not be compiled. Move it below {home}, or link to it from there."
+                )
+            build_data["force_include"][path] = target
+
+    def _add_libraries(self, build_data: dict[str, Any], scratch: Path) -> None:
         selection, settings = Selection(self._requests), read_settings()._replace(jit=True)
-        top = Path(self.root, self.config["gather"]) if self.config.get("gather") else scratch
-        records = []
+        gathers = self.config.get("gather") and not selection.nothing
+        top = Path(self.root, self.config["gather"]) if gathers else scratch
+        shipped, records = {*self._included, *build_data["force_include"]}, []
         for request in self._requests:
             assert request.package
             place = Path(self._included[request.package.file]).with_name(prebuilt.FOLDER) / request.name
@@ -141,15 +153,27 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
                 except OpkilnError as error:
                     if selection.insists():
                         raise
-                    self.app.display_warning(f"opkiln: {request.name} is shipped as sources only: {error}")
+                    self.app.display_warning(
+                        f"opkiln: {request.name} may have to be compiled where it is used: {error}"
+                    )
             for folder, label in still_fitting(request, top / place):
-                build_data["force_include"].update(
-                    {str(file): str(place / folder.name / file.name) for file in folder.iterdir()}
-                )
+                files = {str(file): str(place / folder.name / file.name) for file in folder.iterdir()}
+                build_data["force_include"].update(files)
+                read = label["inputs"]["project"]["files"]
+                self._ship(request, (name.replace("<root>", request.root, 1) for name in read), build_data)
                 records.append(label["record"])
-        if records or any(request.library for request in self._requests):
-            build_data["pure_python"] = False
-            build_data["tag"] = _tag(records)
+        for name, wanted in (selection.frameworks or {}).items():
+            built = {record["facts"][name] for record in records if name in record["facts"]}
+            if (
+                built
+                and re.fullmatch(r"==[\d.]+", wanted)
+                and not any(f"{v}.".startswith(f"{wanted[2:]}.") for v in built)
+            ):
+                self.app.display_warning(
+                    f"opkiln: built for the installed {name} {', '.join(sorted(built))}, not {wanted[2:]}."
+                )
+        if records:
+            build_data.update(pure_python=False, tag=_tag(records))
 
 
 def _tag(records: Sequence[Record]) -> str:

@@ -19,24 +19,26 @@ from opkiln._errors import BuildError, DeclarationError
 from opkiln._job import Job, find_sources
 from opkiln._job.cpu import levels_for
 from opkiln._resolve import Resolved, all_of, prebuilt, resolve
-from opkiln._settings import Settings
+from opkiln._settings import Settings, read_words
 from opkiln._spec.request import Request
 
 
 def prebuild(request: Request, settings: Settings, shipped: Collection[str], into: Path) -> None:
     """Adds a folder to `into` for each CPU level, and for with and without CUDA where that is optional."""
     request = _for_wheel(request)
-    for level in levels_for(request, _host.machine()) or [""]:
-        variant = request._replace(cpu_variants=(level,) if level else ())
-        resolved = resolve(variant, settings)
-        _lay_out(resolved, settings, shipped, into)
-        has_more = request.cmake or find_sources(request._replace(cuda="off"))
-        if request.cuda == "optional" and resolved.library.record["cuda"] and has_more:
-            _lay_out(resolve(variant._replace(cuda="off"), settings), settings, shipped, into)
+    levels = levels_for(request, _host.machine()) or [""]
+    has_cpu_part = request.cuda == "optional" and (
+        request.cmake or find_sources(request._replace(cuda="off"))
+    )
+    # The CPU part first, so that a failure of the CUDA part does not lose it.
+    for cuda in ("off", "optional") if has_cpu_part else (request.cuda,):
+        for level in levels:
+            variant = request._replace(cuda=cuda, cpu_variants=(level,) if level else ())
+            _lay_out(resolve(variant, settings), settings, shipped, into)
 
 
 def still_fitting(request: Request, folder: Path) -> Iterator[tuple[Path, prebuilt.Label]]:
-    """The libraries in `folder` that were built from today's sources, for whichever framework version."""
+    """The libraries in `folder` that were built from today's sources and flags, for whichever framework version."""
     anchors = Anchors({"root": request.root})
     for variant in sorted(folder.glob("*")):
         with contextlib.suppress(OSError, ValueError, KeyError):
@@ -44,8 +46,17 @@ def still_fitting(request: Request, folder: Path) -> Iterator[tuple[Path, prebui
             is_whole = digest.of_file(str(variant / label["record"]["file"]))[0] == label["digest"]
             sources = find_sources(request._replace(cuda="required" if label["record"]["cuda"] else "off"))
             same = label["declaration"] == prebuilt.declaration_of(request, sources)
-            if is_whole and same and not any(Checker(anchors).changes(label["inputs"])):
+            if (
+                is_whole
+                and same
+                and label["flags"] == _flag_variables()
+                and not any(Checker(anchors).changes(label["inputs"]))
+            ):
                 yield variant, label
+
+
+def _flag_variables() -> str:
+    return digest.of_value([read_words(variable) for variable in ("CPPFLAGS", "CFLAGS", "CXXFLAGS")])
 
 
 def _for_wheel(request: Request) -> Request:
@@ -72,6 +83,7 @@ def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], i
         "identity": library.digest,
         "size": os.path.getsize(library.path),
         "declaration": prebuilt.declaration_of(job.request, job.sources),
+        "flags": _flag_variables(),
         "inputs": _shipped_inputs(job, library.digest, shipped),
         "record": record,
     }
@@ -106,7 +118,11 @@ def _shipped_inputs(job: Job, library_digest: str, shipped: Collection[str]) -> 
         return os.path.normpath(job.anchors.concrete(name)) if name.startswith("<root>") else ""
 
     files, absent = read["project"]["files"].items(), read["project"]["absent"].items()
-    inputs["project"]["files"] = {name: [known[0], None] for name, known in files if place(name) in shipped}
+    # The hook ships each file that the compiler read, even one that it did not foresee.
+    kept = [
+        (name, content) for name, (content, _) in files if place(name) in shipped or (content and place(name))
+    ]
+    inputs["project"]["files"] = {name: [content, None] for name, content in kept}
     inputs["project"]["absent"] = {name: [known[0], None] for name, known in absent if place(name) in folders}
     inputs["queries"] = {
         query: answer for query, answer in read["queries"].items() if query.startswith("glob <root>")

@@ -17,13 +17,13 @@ class Selection:
         """Each with its version, such as "==2.13.0". None: whichever are installed."""
         words = [word for word in re.split(r"[\s,]+", os.environ.get("OPKILN_PREBUILD", "")) if word]
         names = [request.name for request in requests]
-        self._everything, self._nothing = words == ["all"], words == ["none"]
-        self._named = [] if self._everything or self._nothing else words
+        self._everything, self.nothing = words == ["all"], words == ["none"]
+        self._named = [] if self._everything or self.nothing else words
         for word in self._named:
             _require_among("OPKILN_PREBUILD", word, [*names, "all", "none"] if len(words) == 1 else names)
 
     def wants(self, request: Request) -> bool:
-        if self._named or self._nothing:
+        if self._named or self.nothing:
             return request.name in self._named
         needs_none = adapter_for(request.framework).distribution is None
         is_chosen = self.frameworks is None or needs_none or request.framework in self.frameworks
@@ -36,7 +36,7 @@ class Selection:
 
 def _chosen_frameworks() -> dict[str, str] | None:
     text = os.environ.get("OPKILN_FRAMEWORKS", "").strip()
-    if text in ("", "none"):
+    if text.lower() in ("", "none"):
         return {} if text else None
     spellings = {adapter_for(name).distribution or name: name for name in FRAMEWORKS} | {
         n: n for n in FRAMEWORKS
@@ -64,5 +64,5 @@ def _chosen_frameworks() -> dict[str, str] | None:
 def _require_among(variable: str, word: str, choices: Collection[str]) -> None:
     if word not in choices:
         raise DeclarationError(
-            f"{variable} has {word!r}, which is not one of {', '.join(choices)}.{did_you_mean(word, choices)}"
+            f"{variable} has {word!r}, which is not one of {', '.join(choices)}.{did_you_mean(word.lower(), choices)}"
         )

@@ -25,7 +25,12 @@ def build_or_wait(job: Job, force: bool, cached: Callable[[Job], Library | None]
     store = writable_store(job.settings.cache_dir)
     library, current = _elect(job, store, force, cached)
     if not current:  # a file was edited meanwhile
-        library, _ = _elect(Job(job.request, job.settings, job.dependencies), store, False, cached)
+        library, current = _elect(Job(job.request, job.settings, job.dependencies), store, False, cached)
+    if not current:
+        warn_once(
+            f"{job.request.name} is not cached: its files keep changing, or the compiler cannot list their names "
+            "(a newline or a backslash in a path). OPKILN_VERBOSE=1 shows which."
+        )
     return library
 
 
@@ -83,7 +88,8 @@ def _build(job: Job, store: Store, force: bool, lock: BuildLock) -> tuple[Librar
         if error._repeatable:
             lock.leave_word({"error": str(error), "sources": sources})
         raise
-    note_build(job, store)
+    if not job.request.for_wheel:
+        note_build(job, store)
     return built
 
 

@@ -32,6 +32,8 @@ class Label(TypedDict):
     """The digest that the store gave it, with its record and companions."""
     size: int
     declaration: dict[str, str]
+    flags: str
+    """A digest of CXXFLAGS and the like, so that a wheel gathers only builds that were made alike."""
     inputs: Inputs
     """Only the files that the wheel ships."""
     record: Record

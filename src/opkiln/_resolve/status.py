@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 from opkiln._errors import OpkilnError, UnavailableError
@@ -49,6 +50,10 @@ def survey(request: Request, settings: Settings) -> tuple[Job | None, Resolved |
         from opkiln._resolve.election import require_compiling
 
         require_compiling(job)
+        if job.cuda and job.cuda.listed:
+            from opkiln._toolchain.nvcc import offer_of
+
+            job.cuda.codes_to_build(*offer_of(job.cuda.command, "/", os.environ))
     return job, found
 
 

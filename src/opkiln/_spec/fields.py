@@ -30,6 +30,7 @@ def declare(
     problems = []
     for key in (key for key in fields if key not in FIELDS):
         hint = did_you_mean(key, (*FIELDS, *also_known)) or f" The fields are {', '.join(FIELDS)}."
+        hint = " It belongs at the top of opkiln.toml." if key in ("conflicts", "format") else hint
         problems.append(f"unknown field {key!r}.{hint}")
     values: dict[str, Any] = {}
     for key, convert in FIELDS.items():
@@ -91,13 +92,33 @@ def _wrong(value: object, expected: str) -> FieldError:
 
 def _text(value: object) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or not text or "\0" in text:
+    if not isinstance(text, str) or not text:
         raise _wrong(value, "a non-empty string")
+    if "\0" in text:
+        raise _wrong(value, "free of NUL characters")
     return text
 
 
 def _path(value: object) -> str:
     return os.path.expanduser(_text(value))
+
+
+def _library(value: object) -> str:
+    if (name := _text(value)).startswith("-l"):
+        raise _wrong(value, f"a bare name such as {name[2:]!r}")
+    return name
+
+
+def _flag(value: object) -> str:
+    first, space, rest = _text(value).partition(" -")
+    if (
+        space
+        and first.startswith("-")
+        and not first.startswith(("-D", "-I", "-i"))
+        and not set(first) & {"/", " "}
+    ):
+        raise FieldError(f"is several arguments in one: write {first!r}, {'-' + rest!r}.")
+    return _text(value)
 
 
 def _list_of(convert: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
@@ -118,7 +139,10 @@ def _source(value: object) -> str:
     path = _path(value)
     suffix = os.path.splitext(path)[1]
     if suffix not in LANGUAGES and not any(mark in (suffix or path) for mark in "*?["):
-        raise _wrong(value, f"a source file ({', '.join(LANGUAGES)}; headers are found without a list)")
+        raise _wrong(
+            value,
+            f"a source file ({', '.join(LANGUAGES)}; headers are found without a list, and objects go in 'ldflags')",
+        )
     return path
 
 
@@ -217,11 +241,11 @@ FIELDS: dict[str, Callable[[object], Any]] = {
     "root": _path,
     "include_dirs": _list_of(_path),
     "defines": _defines,
-    "cflags": _list_of(_text),
-    "cxxflags": _list_of(_text),
+    "cflags": _list_of(_flag),
+    "cxxflags": _list_of(_flag),
     "cudaflags": _list_of(_text),
     "ldflags": _list_of(_text),
-    "libraries": _list_of(_text),
+    "libraries": _list_of(_library),
     "library_dirs": _list_of(_path),
     "openmp": _switch,
     "cuda": _one_of("required", "optional", "off"),

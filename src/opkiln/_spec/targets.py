@@ -42,12 +42,12 @@ def gpu_codes(texts: Iterable[str]) -> tuple[str, ...]:
     """nvcc's names, `sm_90` for machine code and `compute_90` for PTX. Empty stands for the visible GPUs."""
     codes = []
     for word in re.findall(r"[^\s,;]+", " ".join(texts)):
-        for item in _GPU_NAMES.get(word.lower(), word.lower()).split():
+        for item in _GPU_NAMES.get(word.lower().removesuffix("+ptx"), word).split():
             match = re.fullmatch(r"(?:(sm|compute)_?)?([1-9]\d?)\.?(\d)([af]?)(\+ptx)?", item.lower())
             if match:
                 number = "".join(match.group(2, 3, 4))
                 codes += [f"{match[1] or 'sm'}_{number}", *([f"compute_{number}"] if match[5] else [])]
-            elif item != "native":
+            elif item.lower() != "native":
                 raise ValueError(
                     f"{word!r}, which is no GPU architecture. Write 8.0, sm_90a, 10.0f, 9.0+PTX or Hopper."
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import tomllib
 from collections.abc import Mapping
@@ -42,7 +43,7 @@ class Declarations:
         if document.get("format", FORMAT) != FORMAT or isinstance(document.get("format"), bool):
             raise DeclarationError(
                 f"'format' is {document['format']!r}, but this opkiln reads format {FORMAT}. "
-                "Correct it, or upgrade opkiln."
+                f"Write `format = {FORMAT}`, or upgrade opkiln."
             )
         for key in document:
             if key not in _TOP_LEVEL:
@@ -51,8 +52,12 @@ class Declarations:
                 )
                 raise DeclarationError(f"unknown key {key!r}.{hint}")
         conflicts = document.get("conflicts", [])
-        if not isinstance(conflicts, list) or not all(isinstance(name, str) and name for name in conflicts):
-            raise DeclarationError(f"'conflicts' must be a list of distributions' names, not {conflicts!r}.")
+        if not isinstance(conflicts, list) or not all(
+            isinstance(name, str) and re.fullmatch(r"[\w.-]+", name) for name in conflicts
+        ):
+            raise DeclarationError(
+                f"'conflicts' must be a list of distributions' names with no versions, not {conflicts!r}."
+            )
         self._package = Package(self.file, tuple(conflicts))
         for name, value in _table(document.get("extensions", {}), "extensions").items():
             table = _normalised(value, f"extensions.{name}")

@@ -60,3 +60,9 @@ def named_files(flags: Iterable[str], cwd: str) -> list[str]:
 def mentions_native_cpu(flags: Iterable[str]) -> bool:
     # A response file may hide the flag.
     return any(flag.startswith("@") or (flag.startswith("-") and "=native" in flag) for flag in flags)
+
+
+def without_dependency_output(flags: Iterable[str]) -> list[str]:
+    """opkiln asks for its own list of headers, which a user's -MMD would cut short."""
+    kept = (value for option, value in split_options(flags, ("-MF", "-MT", "-MQ")) if not option)
+    return [flag for flag in kept if flag not in ("-MD", "-MMD", "-MP") and not flag.startswith("-Wp,-M")]

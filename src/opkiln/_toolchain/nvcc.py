@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opkiln._errors import UnavailableError
+from opkiln._errors import BuildError, UnavailableError
 from opkiln._toolchain.commands import Command
 from opkiln._toolchain.compiler import Compiler, run_probe
 from opkiln._toolchain.flags import INCLUDE_OPTIONS, split_options, values_of
@@ -29,15 +29,27 @@ class Toolkit(NamedTuple):
     architectures: tuple[int, ...]
 
 
+def offer_of(command: Command, cwd: str, environment: Mapping[str, str]) -> tuple[tuple[int, ...], str]:
+    """The architectures that this nvcc builds for, and its version."""
+    nvcc = command.require()[0]
+    try:
+        banner, listing = (
+            run_probe([nvcc, flag], cwd, environment)[0] for flag in ("--version", "--list-gpu-arch")
+        )
+    except BuildError:
+        banner = listing = ""
+    if not (version := re.search(r"release (\d+\.\d+)", banner)):
+        raise UnavailableError(
+            f"{nvcc} does not answer as nvcc would. Set CUDACXX or CUDA_HOME to a CUDA toolkit's."
+        )
+    return tuple(sorted(set(map(int, re.findall(r"compute_(\d+)", listing))))), version[1]
+
+
 def probe_toolkit(command: Command, host: Compiler, cwd: str, environment: Mapping[str, str]) -> Toolkit:
     words = command.require()
-    banner = run_probe([words[0], "--version"], cwd, environment)[0]
+    architectures, version = offer_of(command, cwd, environment)
     steps = run_probe([words[0], "-ccbin", host.words[0], "--dryrun", "-c", "x.cu"], cwd, environment)[1]
-    listing = run_probe([words[0], "--list-gpu-arch"], cwd, environment)[0]
-    version = re.search(r"release (\d+\.\d+)", banner)
     settings = dict(re.findall(r"(?m)^#\$ (\w+)=(.*)$", steps))
-    if not version or "_HERE_" not in settings:
-        raise UnavailableError(f"{words[0]} does not answer as nvcc would. Set CUDA_HOME to a CUDA toolkit.")
     home = os.path.dirname(settings["_HERE_"])
     includes = re.findall(
         r'"(?:-I)?(/[^"]*)"', settings.get("INCLUDES", "") + settings.get("SYSTEM_INCLUDES", "")
@@ -45,11 +57,11 @@ def probe_toolkit(command: Command, host: Compiler, cwd: str, environment: Mappi
     # NVIDIA's wheels have lib/ where their nvcc says lib64/.
     libraries = [*re.findall(r'"-L([^"]*)"', settings.get("LIBRARIES", "")), f"{home}/lib"]
     return Toolkit(
-        version[1],
+        version,
         home,
         tuple(filter(os.path.isdir, includes)),
         tuple(sorted(filter(os.path.isdir, libraries), key=lambda folder: folder.endswith("stubs"))),
-        tuple(sorted(set(map(int, re.findall(r"compute_(\d+)", listing))))),
+        architectures,
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +15,6 @@ from opkiln._errors import DeclarationError, UnavailableError
 from opkiln._records import NamedTuple
 from opkiln._resolve import resolve
 from opkiln._settings import read_settings
-from opkiln._spec.fields import is_identifier
 from opkiln._spec.request import Request
 from opkiln._toolchain.commands import words_of
 from opkiln._toolchain.flags import with_paths_mapped
@@ -37,8 +37,8 @@ class Options(NamedTuple):
 
 
 def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], options: Options) -> Request:
-    if not is_identifier(name):
-        raise DeclarationError(f"{name!r} cannot name an extension. Use ASCII letters, digits and '_'.")
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.+-]+", name):
+        raise DeclarationError(f"{name!r} cannot name an extension. Use letters, digits and '_'.")
     if not sources and not texts:
         raise DeclarationError(f"extension {name!r}: 'sources' is empty. List at least one file.")
     if options.with_sycl or any(path.endswith(".sycl") for path in sources):
