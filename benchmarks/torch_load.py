@@ -97,10 +97,7 @@ def compare(name, case, scratch):
 
     def both(runs=1, calls=False, cold=False):
         """The two loaders take turns, so that they share whatever else the machine is doing."""
-        rounds = [
-            [once(who, calls, cold) for who in ("torch", "opkiln")]
-            for _ in range(runs)
-        ]
+        rounds = [[once(who, calls, cold) for who in ("torch", "opkiln")] for _ in range(runs)]
         return list(zip(*rounds, strict=True))
 
     def pick(figures, key, summary=statistics.median, scale=1):

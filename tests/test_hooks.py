@@ -260,3 +260,16 @@ def test_a_hook_whose_body_would_never_run_is_refused(project):
 
     with pytest.raises(opkiln.DeclarationError, match="needs a plain function"):
         project.answer().on_load(later)
+
+
+def test_a_hook_that_raised_is_replaced_by_its_new_definition(project):
+    extension, seen = project.answer(next(UNIQUE)), []
+    cell = "@extension.on_load\ndef register(ops): seen.append({})"
+    exec(cell.format("oops"), {"extension": extension, "seen": seen})
+    with pytest.raises(NameError):
+        extension.load()
+
+    exec(cell.format("'mended'"), {"extension": extension, "seen": seen})
+    extension.load()
+
+    assert seen == ["mended"]

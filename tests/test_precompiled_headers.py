@@ -87,7 +87,10 @@ def test_it_is_not_used_after_a_macro_that_the_headers_mention(project):
     project.write("scale.cpp", "#define NDEBUG\n" + SCALE.format("7"))
     assert "prefix.h" not in flags_of_next_compile(project, "scale")
 
-    project.write("scale.cpp", "#define MY_OWN_SETTING\n" + SCALE.format("7"))
+    project.write("scale.cpp", "#ifdef __cpp_lib_span\n#define MINE\n#endif\n" + SCALE.format("7"))
+    assert "prefix.h" not in flags_of_next_compile(project, "scale")
+
+    project.write("scale.cpp", "#ifndef _WIN32\n#define MY_OWN_SETTING\n#endif\n" + SCALE.format("7"))
     assert "prefix.h" in flags_of_next_compile(project, "scale")
 
 
@@ -170,7 +173,8 @@ def test_warm_serves_clang_and_a_first_build(project, monkeypatch):
     [
         ("// note\n/* more */\n#include <torch/extension.h>\nint x;", ["torch/extension.h"], set()),
         ('\ufeff#include <vector>\r\n#include "torch/torch.h"\r\n', ["torch/extension.h"], set()),
-        ("#ifdef P\n#include <Python.h>\n#endif\n#include <torch/script.h>", ["torch/script.h"], set()),
+        ("#ifdef P\n#include <Python.h>\n#endif\n#include <torch/script.h>", ["torch/script.h"], {"P"}),
+        ("#define V A\n#if V\n#endif\n#include <ATen/ATen.h>", ["ATen/ATen.h"], {"V", "A"}),
         ('#include "own.h"\n#include <ATen/ATen.h>', ["torch/script.h", "ATen/ATen.h"], {"OWN_H"}),
         ("#ifndef A\n#define B 1\n#endif\n#include <torch/extension.h>", ["torch/extension.h"], {"A", "B"}),
         ("#ifdef X\n#include <torch/extension.h>\n#endif", [], set()),
@@ -187,4 +191,4 @@ def test_what_may_come_before_it(tmp_path, text, doors, macros):
 
     prefix = Prefix(Scanner([]), str(tmp_path / "a.cpp"), RECIPE.doors)
 
-    assert (prefix.doors, prefix.macros) == (doors, macros)
+    assert (prefix.doors, prefix.defined | prefix.tested) == (doors, macros)

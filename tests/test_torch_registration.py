@@ -152,3 +152,19 @@ def test_fragments_share_a_namespace_but_not_an_operator(project):
         assert printed[0] == "<operators of 'one': one>"
         assert "it registers the operator 'shared_space::two'" in printed[1]
         assert printed[2] == "(<operators of 'two': two>, 3, 2)"
+
+
+def test_a_mistake_in_a_schema_is_an_error_and_no_abort(project):
+    project.write(
+        "typo.cpp", '#include <torch/library.h>\nTORCH_LIBRARY(typo, m) { m.def("f(Tensor x -> Tensor"); }'
+    )
+    load = 'attempt(lambda: opkiln.load("typo", ["typo.cpp"], framework="torch", cflags=["-O0"]))'
+
+    printed = project.run(
+        f"{TRY}\n    {load}\n    import signal\n    signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n    {load}"
+    )
+
+    assert ["would abort the process" in line and "f(Tensor x" in line for line in printed.splitlines()] == [
+        True,
+        True,
+    ]

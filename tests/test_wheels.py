@@ -376,3 +376,22 @@ def test_gather_leaves_out_builds_with_other_flags_and_stays_out_of_an_sdist(pro
     assert shipped(build(project)[0]) == ["fused"]
     assert shipped(build(project, OPKILN_PREBUILD="none")[0]) == []
     assert "Add it to .gitignore" in build(project, "sdist")[1]
+
+
+def test_an_extension_that_links_to_an_earlier_one_waits_for_it(project):
+    project.write("core.cpp", 'extern "C" int core() { return 3; }')
+    project.write("top.cpp", 'extern "C" int core();\nextern "C" int top() { return core(); }')
+    project.write(
+        "setup.py",
+        """
+        from setuptools import setup
+        from opkiln.compat.torch import BuildExtension, CppExtension
+        extensions = [CppExtension("libcore", ["core.cpp"]), CppExtension("top", ["top.cpp"], libraries=["core"], library_dirs=["out"])]
+        setup(name="p", ext_modules=extensions, cmdclass={"build_ext": BuildExtension.with_options(no_python_abi_suffix=True)})
+        """,
+    )
+    project.before_each_compile("case $source in *core.cpp) sleep 1;; esac")
+
+    output_of(project.spawn([sys.executable, "setup.py", "build_ext", "--build-lib", "out"], OPKILN_JOBS=2))
+
+    assert b"libcore.so" in (project.root / "out/top.so").read_bytes()

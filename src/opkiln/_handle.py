@@ -57,6 +57,7 @@ class Handle:
         """Set only once every hook has finished."""
         self.origin: str | None = None
         self._prepared: dict[str, Any] = {}
+        self._failed: Hashable = None
         self._load_begun = False
         self._in_hooks = threading.local()
         for hook in hooks:
@@ -106,7 +107,9 @@ class Handle:
             return
         # An equal declaration, as in a reloaded module, gives its hooks the same identities.
         name = _name_of(hook)
-        identity = (name, sum(_name_of(other) == name for other in self.hooks.values()))
+        identity: Hashable = (name, sum(_name_of(other) == name for other in self.hooks.values()))
+        if self._failed in self.hooks and _name_of(self.hooks[self._failed]) == name:
+            identity, self._failed = self._failed, None  # the corrected definition of a hook that raised
         if not self._load_begun:
             self.hooks[identity] = hook
             return
@@ -128,7 +131,12 @@ class Handle:
             try:
                 # A hook may add another.
                 while pending := [identity for identity in list(self.hooks) if loaded.awaits(identity)]:
-                    loaded.run_hook(pending[0], self.hooks[pending[0]], self.ops)
+                    self._failed = None
+                    try:
+                        loaded.run_hook(pending[0], self.hooks[pending[0]], self.ops)
+                    except Exception:
+                        self._failed = pending[0]
+                        raise
             finally:
                 self._in_hooks.loaded = outer
             if outer is None:

@@ -52,7 +52,8 @@ class Loaded:
         return f"extension {self.request.name!r} of {self.request.root}"
 
 
-_by_digest: dict[str, Loaded] = {}
+_registry: dict[tuple[str, str], Loaded] = {}
+"""By digest and framework."""
 
 
 def load(request: Request, settings: Settings, force: bool = False) -> tuple[Loaded, Library]:
@@ -75,7 +76,7 @@ class _Setting:
         self._key = digest.of_value(["opened", library.digest])
 
     def owner_of(self, claim: str) -> str | None:
-        return next((str(other) for other in _by_digest.values() if claim in other.opened.claims), None)
+        return next((str(other) for other in _registry.values() if claim in other.opened.claims), None)
 
     def recall(self) -> Any:
         notes = (store.read_note(self._key) for store in readable_stores(self._cache_dir))
@@ -90,23 +91,24 @@ def _open(resolved: Resolved, settings: Settings) -> Loaded:
     request, library, framework, dependencies = resolved
     for dependency in dependencies:
         _open(dependency, settings)
-    if known := _by_digest.get(library.digest) or (request.library and _built_here(resolved)):
+    key = (library.digest, framework.name)
+    if known := _registry.get(key) or (request.library and _built_here(resolved)):
         return known
     pin = pin_forever(library.path)
     try:
         # Before the lock: another thread may hold this import's lock while it waits for ours.
         framework.prepare()
         with lock:
-            if library.digest not in _by_digest:
+            if key not in _registry:
                 _check(resolved)
                 if library.record["companions"]:
                     from opkiln._resolve.companions import with_free_names
 
                     library = with_free_names(library, settings)
-                _by_digest[library.digest] = Loaded(
+                _registry[key] = Loaded(
                     request, library, framework.open(library, _Setting(library, settings))
                 )
-            return _by_digest[library.digest]
+            return _registry[key]
     except (LoadError, OSError, ImportError) as error:
         os.close(pin)
         raise LoadError(
@@ -117,7 +119,7 @@ def _open(resolved: Resolved, settings: Settings) -> Loaded:
 def _built_here(resolved: Resolved) -> Loaded | None:
     """The extension whose own library a `library=` names. The store's files never change."""
     wanted = (resolved.library.path, resolved.request.framework, None)
-    others = list(_by_digest.values())
+    others = list(_registry.values())
     return next(
         (o for o in others if (o.library.path, o.request.framework, o.request.library) == wanted), None
     )
@@ -137,7 +139,7 @@ def _check(resolved: Resolved) -> None:
                 f"it needs {name} to be loaded before all else. Start Python with LD_PRELOAD={name}."
             )
     claims = set(framework.claims(library))
-    for other in _by_digest.values():
+    for other in _registry.values():
         same_extension = (other.request.name, other.request.root) == (request.name, request.root)
         if same_extension and (shared := claims.intersection(other.opened.claims)):
             raise LoadError(
@@ -148,7 +150,10 @@ def _check(resolved: Resolved) -> None:
         from opkiln._host.linker import is_replaced
 
         if is_replaced(library.path) or any(
-            other.request.library and other.library.path == library.path for other in _by_digest.values()
+            other.request.library
+            and other.library.path == library.path
+            and other.library.digest != library.digest
+            for other in _registry.values()
         ):
             raise LoadError(f"{library.path} has changed since this process loaded it. Restart the process.")
 

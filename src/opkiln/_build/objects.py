@@ -64,7 +64,7 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         observer.read(named)
         path = os.path.join(folder, _OBJECT)
         if not observer.unsettled:
-            label = shop.job.anchors.abstract(unit.source).removeprefix("<root>/")
+            label = shop.name_of(unit.source).removeprefix("<root>/")
             copy = shutil.copy(path, shop.folder())
             publish(shop.store, key, observer.inputs, "objects", label, [path])
             return Compiled(copy, observer.inputs)
@@ -100,7 +100,7 @@ def _compile(shop: Workshop, unit: Unit, folder: str) -> list[str]:
         raise shop.error(f"compiling {unit.source}", outcome)
     if outcome.output.strip():
         _log.detail(outcome.output.rstrip(), shop.job.settings.verbose)
-    choice.order_precompiled_header()
+    choice.remember()
     return [header for header in headers if header != unit.source]
 
 
@@ -131,9 +131,7 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
         # Otherwise nvcc puts a process id and random numbers in the object.
         argv.append("--objdir-as-tempdir")
         if version_numbers(shop.toolkit.version) >= (12, 9):
-            argv.append(
-                f"--frandom-seed={int(digest.of_value(shop.job.anchors.abstract(unit.source))[:7], 16)}"
-            )
+            argv.append(f"--frandom-seed={int(digest.of_value(shop.name_of(unit.source))[:7], 16)}")
         has_own = any(re.match(r"--threads|-t\d*$", flag) for flag in shop.flags["cuda"])
         tuning = [f"--threads={shop.cuda_threads}"] if shop.cuda_threads > 1 and not has_own else []
     with choice.pinned():
@@ -148,11 +146,9 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
 
 def _key(shop: Workshop, unit: Unit) -> str:
     job = shop.job
-    is_inline = unit.source.startswith(shop.store.top)
-    name = os.path.basename(unit.source) if is_inline else job.anchors.abstract(unit.source)
     return job.key_of(
         {
-            "object": [name, unit.language, digest.of_file(unit.source)[0]],
+            "object": [shop.name_of(unit.source), unit.language, digest.of_file(unit.source)[0]],
             "compiler": shop.compiler_identity(unit.language),
             "flags": job.abstract_flags(
                 flag.replace(shop.store.top, "") for flag in shop.flags[unit.language]

@@ -11,7 +11,7 @@ from opkiln._cache.anchors import is_within
 from opkiln._job import Job
 from opkiln._spec.exports import export_header
 from opkiln._toolchain import nvcc
-from opkiln._toolchain.flags import split_options, without_dependency_output
+from opkiln._toolchain.flags import as_system, split_options, without_dependency_output
 
 # The linker must hear of these too. -ffast-math is not among them: it would change the whole process.
 _ALSO_FOR_LINKING = (
@@ -50,7 +50,7 @@ class Plan:
                 if any(f.lstrip("-").startswith(mark[1:]) for f in request.cudaflags)
             )
             defaults = [flag for flag in defaults if not flag.startswith(given)]
-        fixed = [word for folder in fixed_include_dirs(self._job) for word in ("-isystem", folder)]
+        fixed = as_system(fixed_include_dirs(self._job))
         return [
             *defaults,
             *(nvcc.with_paths_kept(fixed) if language == "cuda" else fixed),
@@ -88,7 +88,7 @@ class Plan:
                 *request.cudaflags,
             ]
         if self._toolkit:
-            includes += [word for folder in self._toolkit.include_dirs for word in ("-isystem", folder)]
+            includes += as_system(self._toolkit.include_dirs)
         variables = [*preprocessor, *job.flag_variables["CFLAGS" if language == "c" else "CXXFLAGS"]]
         return [
             *host,

@@ -98,7 +98,7 @@ class Runner:
                 finished.acquire()
             raise
         if failures:
-            raise failures[0]
+            raise min(failures, key=lambda error: isinstance(error, Abandoned))
         return [results[index] for index in range(len(items))]
 
     def run(

@@ -95,6 +95,10 @@ class Workshop:
         self._pins.enter_context(pin(os.path.join(folder, paths[0].name)))
         return folder
 
+    def name_of(self, source: str) -> str:
+        """The same wherever the project and the cache are."""
+        return self.job.anchors.abstract(source) if source in self.job.sources else os.path.basename(source)
+
     def observer(self, expected: Iterable[str] = ()) -> Observer:
         return Observer(self.job.anchors, self.fixed, self.system, expected)
 

@@ -68,10 +68,6 @@ class Store:
         others = [old for old in self.results(key) if _content(old) != _content(result)]
         self._write_lines("manifests", key, [result, *others][:RESULTS_PER_KEY])
 
-    def forget(self, key: str) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self.path("manifests", key))
-
     def read_note(self, key: str, kind: str = "notes") -> Any:
         """A small value that saves work; None if there is none."""
         return next(map(json.loads, self._lines(kind, key)), None)

@@ -59,7 +59,12 @@ def fatal_output(path: str) -> str | None:
                 libc.dlopen(name, os.RTLD_NOW)
             finally:
                 os._exit(0)
-        if child < 0 or os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGABRT:
+        if child < 0:
             return None
+        try:
+            aborted: bool | None = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGABRT
+        except ChildProcessError:  # SIGCHLD is ignored: the child is gone by now, and so is its status
+            aborted = None
         output.seek(0)
-        return output.read().decode(errors="replace")
+        words = output.read().decode(errors="replace")
+        return words if aborted or (aborted is None and "terminat" in words) else None

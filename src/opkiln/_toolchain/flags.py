@@ -66,3 +66,7 @@ def without_dependency_output(flags: Iterable[str]) -> list[str]:
     """opkiln asks for its own list of headers, which a user's -MMD would cut short."""
     kept = (value for option, value in split_options(flags, ("-MF", "-MT", "-MQ")) if not option)
     return [flag for flag in kept if flag not in ("-MD", "-MMD", "-MP") and not flag.startswith("-Wp,-M")]
+
+
+def as_system(folders: Iterable[str]) -> list[str]:
+    return [word for folder in folders for word in ("-isystem", folder)]

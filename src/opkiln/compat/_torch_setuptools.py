@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import re
 import shutil
 import threading
 from collections.abc import Sequence
@@ -79,7 +81,8 @@ class BuildExtension(build_ext):
 
     def build_extensions(self) -> None:
         # A subclass's own build_extension may not expect to run in several threads.
-        if len(self.extensions) > 1 and type(self).build_extension is BuildExtension.build_extension:
+        is_ours = type(self).build_extension is BuildExtension.build_extension
+        if is_ours and len(self.extensions) > 1 and not _link_to_each_other(self.extensions):
             has_cuda = any(str(source).endswith(".cu") for ext in self.extensions for source in ext.sources)
             settings = read_settings()
             jobs = job_count(settings, find_framework("torch").compile_memory * (2 if has_cuda else 1))
@@ -89,7 +92,7 @@ class BuildExtension(build_ext):
 
     def build_extension(self, ext: setuptools.Extension) -> None:
         if not all(os.path.splitext(source)[1] in LANGUAGES for source in ext.sources):
-            super().build_extension(ext)  # such as Cython's
+            super().build_extension(_for_setuptools(ext))
             return
         try:
             library = resolve(
@@ -148,6 +151,29 @@ class BuildExtension(build_ext):
             tuned=False,
             links_framework=False,
         )
+
+
+def _link_to_each_other(extensions: Sequence[setuptools.Extension]) -> bool:
+    """Then they must be built in order."""
+    names = {extension.name.rpartition(".")[2] for extension in extensions}
+    inputs = " ".join(
+        str(word) for e in extensions for word in (*e.libraries, *e.extra_objects, *e.extra_link_args)
+    )
+    return any(
+        re.search(rf"(\b|-l){re.escape(name.removeprefix('lib'))}\b|\b{re.escape(name)}\b", inputs)
+        for name in names
+    )
+
+
+def _for_setuptools(extension: setuptools.Extension) -> setuptools.Extension:
+    """One with sources that opkiln does not compile, such as Cython's, with the flags that torch would add."""
+    if any(str(source).endswith(".cu") for source in extension.sources):
+        raise CompileError(f"{extension.name} mixes CUDA with sources other than C and C++. Split it in two.")
+    request = Request(extension.name.rpartition(".")[2], "torch", ".")
+    plain = copy.copy(extension)
+    flags = find_framework("torch").compile_flags(request, "c++" if "c10" in extension.libraries else "c")
+    plain.extra_compile_args = [*flags, *_by_compiler(extension)["cxx"]]
+    return plain
 
 
 def _by_compiler(extension: setuptools.Extension) -> dict[str, list[str]]:

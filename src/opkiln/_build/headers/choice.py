@@ -6,13 +6,14 @@ import contextlib
 import linecache
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from opkiln import _log
-from opkiln._build import depfile, diagnostics, plan
+from opkiln._build import diagnostics
 from opkiln._build.headers import orders
+from opkiln._build.headers.ordering import order_for
 from opkiln._build.headers.prefix import Prefix
-from opkiln._build.headers.survey import Survey, survey
+from opkiln._build.headers.survey import Survey, take_survey
 from opkiln._build.runner import Outcome
 from opkiln._build.scan import WORD, header_name
 from opkiln._build.workshop import Workshop
@@ -47,10 +48,16 @@ class HeaderChoice:
         self._order: orders.Order | None = None
         self._precompiled: orders.Precompiled | None = None
         self._stock = self._no_precompiled = False
+        self._blamed: list[str] = []
+        """Why the stock headers were fallen back on: names in the source or, failing those, a digest of all its names."""
         if self._recipe.overlays:
             self._files = shop.scanner.closure([source, *shop.job.public_headers])
             culprits = shop.store.read_note(self._note_key("needs stock headers"))
-            self._stock = culprits is not None and not shop.force and set(culprits) <= self._words()
+            self._stock = (
+                culprits is not None
+                and not shop.force
+                and set(culprits) <= {*self._words(), self._digest_of_names()}
+            )
             self._choose()
 
     @property
@@ -61,7 +68,7 @@ class HeaderChoice:
     def flags(self) -> list[str]:
         folders = [*([self._extras_folder] if self._extras else []), *self._overlay_folders()]
         precompiled = self._precompiled.flags(self._compiler.family) if self._precompiled else []
-        return [*_as_system(folders), *precompiled]
+        return [*flags.as_system(folders), *precompiled]
 
     def is_lean(self) -> bool:
         """Then the compiler has memory to spare, compared with a stock build."""
@@ -99,14 +106,18 @@ class HeaderChoice:
         self._choose(keep_precompiled=True)
         if self._summary() == before and self._overlays and (culprits := self._culprits(outcome)) is not None:
             self._stock = True
-            self._shop.store.write_note(
-                self._note_key("needs stock headers"), sorted(self._words() & {*culprits})
-            )
+            self._blamed = sorted(self._words() & {*culprits}) or [self._digest_of_names()]
             _log.detail(f"{self._source} needs the full headers ({', '.join(culprits)})", self._verbose)
             self._choose()
         return self._summary() != before
 
-    def order_precompiled_header(self) -> None:
+    def remember(self) -> None:
+        """Called once the source has compiled."""
+        if self._blamed:
+            self._shop.store.write_note(self._note_key("needs stock headers"), self._blamed)
+        self._order_precompiled_header()
+
+    def _order_precompiled_header(self) -> None:
         """One pays when a source is compiled a second time, since a third is then likely."""
         store, order = self._shop.store, self._order
         if not order or (self._precompiled and set(order.extras) <= set(self._precompiled.extras)):
@@ -137,49 +148,14 @@ class HeaderChoice:
                 file.writelines([f"#include_next <{door}>\n", *(f"#include <{name}>\n" for name in listed)])
 
         prefix = Prefix(self._shop.scanner, self._source, self._recipe.doors)
-        previous, self._order = self._order, None if self._no_precompiled else self._order_for(prefix.doors)
+        previous, self._order = self._order, None
+        if self._language == "c++" and not self._no_precompiled:
+            self._order = order_for(self._shop, prefix.doors, self._overlay_folders(), self._extras)
         if not self._order:
             self._precompiled = None
         elif not (keep_precompiled and self._order == previous):
             own = [folder for folder in self._compiler.include_dirs if folder not in self._order.search]
-            self._precompiled = orders.find(self._shop.store, self._order, prefix.macros, own)
-
-    def _order_for(self, doors: Sequence[str]) -> orders.Order | None:
-        shop, compiler, job = self._shop, self._compiler, self._shop.job
-        forces = flags.values_of(self._own_flags, flags.FORCED_INCLUDE_OPTIONS)
-        if not doors or forces or self._language != "c++" or flags.named_files(self._own_flags, shop.root):
-            return None
-        macros, kept, own = [], [], []
-        for option, value in flags.split_options(self._own_flags, ("-D", "-U", *flags.INCLUDE_OPTIONS)):
-            if option in ("-D", "-U"):
-                macros.append(option + value)
-            elif option:
-                own.append(job.request.path(value).rstrip("/"))
-            elif not re.fullmatch(r"-w|-W[^,]*|-pedantic.*", value):
-                kept.append(value)
-        own += [job.request.path(folder) for listed in job.search_variables.values() for folder in listed]
-        lean = [*self._overlay_folders(), *plan.fixed_include_dirs(job)]
-        built_in = [folder for folder in compiler.include_dirs if folder not in (*own, *lean)]
-        shown = {
-            folder: name for folder, name in plan.shown_folders(job).items() if name == job.framework.name
-        }
-        environment = {name: job.environment[name] for name in ("recipe", "framework", "machine", "python")}
-        return orders.Order(
-            identity=digest.of_value([shop.compiler_identity(self._language), environment]),
-            words=list(compiler.words),
-            family=compiler.family,
-            flags=[
-                *_as_system(lean),
-                *plan.family_flags(compiler.family, self._language),
-                *plan.prefix_maps(shown),
-                *kept,
-            ],
-            search=[*lean, *built_in],
-            fixed=shop.fixed,
-            doors=list(doors),
-            extras=list(dict.fromkeys(name for door in doors for name in self._extras.get(door, ()))),
-            macros=macros,
-        )
+            self._precompiled = orders.find(self._shop.store, self._order, prefix, own)
 
     def _culprits(self, outcome: Outcome) -> list[str] | None:
         """The names for which the lean headers may have failed this source; None if they did not."""
@@ -191,41 +167,27 @@ class HeaderChoice:
             linecache.checkcache(path)
             qualified = " ".join(name for name in self._names() if not name.isidentifier())
             namespaces = {*self._recipe.namespaces, *WORD.findall(qualified)}
-            return self._survey().culprits(error.message, linecache.getline(path, error.line), namespaces)
+            found = self._survey()
+            return (
+                found.culprits(error.message, linecache.getline(path, error.line), namespaces)
+                if found
+                else []
+            )
         undefined = [line for line in outcome.output.splitlines() if _NEVER_DEFINED.search(line)]
         if any(is_within_any(line, self._shop.fixed) for line in undefined):
             return []
         # An #if on a missing macro takes the other branch without a word.
         tested = {name for path in self._files for name in self._shop.scanner.file(path).tested_macros()}
         tested = {name for name in tested if re.match(self._recipe.doubtful_macros, name)}
-        return sorted(tested.intersection(self._survey().macros)) or None if tested else None
+        if tested and (found := self._survey()):
+            tested &= set(found.macros)
+        return sorted(tested) or None
 
-    def _survey(self) -> Survey:
-        shop = self._shop
-        scanner = shop.scanner
-        included = {header_name(text) for path in self._files for text in scanner.includes(path)}
+    def _survey(self) -> Survey | None:
+        included = {header_name(text) for path in self._files for text in self._shop.scanner.includes(path)}
         doors = [door for door in self._recipe.doors if door in included] or list(self._recipe.doors)
-        overlays = [os.path.basename(folder) for folder in self._overlay_folders()]
-        key = digest.of_value(
-            [shop.compiler_identity(self._language), shop.job.environment, doors, overlays, self._extras]
-        )
-        if known := shop.store.read_note(key):
-            return Survey(*known)
-        folder = shop.folder()
-        source, text, rule = (os.path.join(folder, name) for name in ("doors.h", "doors.i", "doors.d"))
-        with open(source, "w", encoding="utf-8") as file:
-            file.writelines(f"#include <{door}>\n" for door in doors)
-        host = shop.compilers["c++"]
-        start = [*host.words, *plan.family_flags(host.family, "c++")]
-        end = [*shop.flags["c++"], "-w", "-x", "c++", source]
-        lean = _as_system([self._extras_folder, *self._overlay_folders()])
-        commands = [[*start, *lean, *end, "-M", "-MF", rule], [*start, *end, "-E", "-dD", "-o", text]]
-        if any(outcome.status for outcome in shop.runner.map(shop.run, commands, 2)):
-            return Survey([], {}, {})  # the flags break the framework's own headers too
-        with open(text, encoding="utf-8", errors="surrogateescape") as file:
-            found = survey(file.read(), set(depfile.read_depfile(rule, shop.root)))
-        shop.store.write_note(key, found)
-        return found
+        lean = [list(map(os.path.basename, self._overlay_folders())), self._extras]
+        return take_survey(self._shop, doors, [self._extras_folder, *self._overlay_folders()], lean)
 
     @property
     def _verbose(self) -> bool:
@@ -249,12 +211,11 @@ class HeaderChoice:
     def _words(self) -> set[str]:
         return set(WORD.findall(" ".join(self._names())))
 
+    def _digest_of_names(self) -> str:
+        return digest.of_value(sorted(self._names()))
+
     def _note_key(self, what: str) -> str:
         job = self._shop.job
-        is_inline = self._source not in job.sources
-        source = os.path.basename(self._source) if is_inline else job.anchors.abstract(self._source)
-        return digest.of_value([what, job.request.name, source, job.environment["framework"]])
-
-
-def _as_system(folders: Iterable[str]) -> list[str]:
-    return [word for folder in folders for word in ("-isystem", folder)]
+        return digest.of_value(
+            [what, job.request.name, self._shop.name_of(self._source), job.environment["framework"]]
+        )

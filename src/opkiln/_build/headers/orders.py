@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from opkiln._build import depfile, diagnostics
+from opkiln._build.headers.prefix import Prefix
 from opkiln._build.runner import Runner
 from opkiln._build.scan import WORD, without_comments
 from opkiln._cache import digest
@@ -48,11 +50,15 @@ class Order(NamedTuple):
         return digest.of_value([self.identity, self.family, self.flags, sorted(self.doors)])
 
     def name(self) -> str:
-        return digest.of_value([self.key(), self.extras, [m for m in self.macros if "EXTENSION_NAME" not in m]])
+        return digest.of_value(
+            [self.key(), self.extras, [m for m in self.macros if "EXTENSION_NAME" not in m]]
+        )
 
     def chosen_flags(self) -> list[str]:
         """Those that tell one order from another to a person."""
-        return [flag for flag in self.flags if not flag.startswith(("/", "-isystem", "-ffile-", "-fno-", "-fPIC"))]
+        return [
+            flag for flag in self.flags if not flag.startswith(("/", "-isystem", "-ffile-", "-fno-", "-fPIC"))
+        ]
 
 
 class Precompiled(NamedTuple):
@@ -71,16 +77,18 @@ class Precompiled(NamedTuple):
 
 
 def find(
-    store: Store, order: Order, own_macros: Collection[str] = (), own_folders: Sequence[str] = ()
+    store: Store, order: Order, prefix: Prefix | None = None, own_folders: Sequence[str] = ()
 ) -> Precompiled | None:
-    """The best that means the same as the text would, after `own_macros` and with `own_folders` searched."""
+    """The best that means the same as the text would, after `prefix` and with `own_folders` searched."""
     fitting = []
     for result in store.matches(order.key(), _NO_ANCHORS):
         folder = store.path(result["artifact"])
         with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, _FACTS), "rb") as file:
             facts = json.load(file)
             words = set(facts["words"])
-            same_macros = _mentioned(order.macros, words) == facts["macros"] and words.isdisjoint(own_macros)
+            if prefix and (prefix.defined & words or prefix.tested.intersection(facts["defined"])):
+                continue
+            same_macros = _mentioned(order.macros, words) == facts["macros"]
             if same_macros and not _shadowed(names_under(order.search, facts["headers"]), own_folders):
                 fitting.append(Precompiled(folder, facts["extras"], facts["headers"]))
     return min(fitting, key=lambda found: len(set(found.extras) ^ set(order.extras)), default=None)
@@ -141,17 +149,24 @@ def _make(store: Store, order: Order, runner: Runner) -> None:
         def run(*words: str) -> None:
             outcome = runner.run([*order.words, *order.flags, "-w", *words], work, environment)
             if outcome.status:
-                raise diagnostics.build_error(order.doors[0], "precompiling it", outcome, store, lambda _: False)
+                raise diagnostics.build_error(
+                    order.doors[0], "precompiling it", outcome, store, lambda _: False
+                )
 
         observer = Observer(_NO_ANCHORS, [*order.fixed, store.top], [])
         run(*order.macros, "-M", "-MT", depfile.TARGET, "-MF", rule, "-x", "c++", header)
         headers = [path for path in depfile.read_depfile(rule, work) if path != header]
-        words = _words_in(headers)
+        words, defined = _vocabulary(headers)
         macros = _mentioned(order.macros, words)
-        clang = ["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"] if order.family == "clang" else []
+        clang = (
+            ["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"]
+            if order.family == "clang"
+            else []
+        )
         run(*macros, *clang, "-x", "c++-header", *source, "-o", binary)
         observer.compiled(header, headers, order.search, work)
         facts = {"extras": order.extras, "macros": macros, "headers": headers, "words": sorted(words)}
+        facts["defined"] = sorted(defined)
         with open(os.path.join(work, _FACTS), "w", encoding="utf-8") as file:
             json.dump(facts, file)
         if not observer.unsettled:
@@ -159,12 +174,16 @@ def _make(store: Store, order: Order, runner: Runner) -> None:
             publish(store, order.key(), observer.inputs, "headers", " ".join(order.doors), files)
 
 
-def _words_in(paths: Iterable[str]) -> set[str]:
+def _vocabulary(paths: Iterable[str]) -> tuple[set[str], set[str]]:
+    """Every identifier in these files, and the macros that they may define."""
     words: set[str] = set()
+    defined: set[str] = set()
     for path in paths:
         with open(path, encoding="utf-8", errors="replace") as file:
-            words.update(WORD.findall(without_comments(file.read())))
-    return words
+            code = without_comments(file.read())
+        words.update(WORD.findall(code))
+        defined.update(re.findall(r"#\s*(?:define|undef)\s+(\w+)", code))
+    return words, defined
 
 
 def _mentioned(macros: Sequence[str], words: Collection[str]) -> list[str]:

@@ -20,11 +20,14 @@ class Prefix:
     def __init__(self, scanner: Scanner, source: str, doors: Mapping[str, str]) -> None:
         self._scanner, self._known_doors = scanner, doors
         self._seen: set[str] = set()
-        self._mentioned: set[str] = set()
+        self._defined: set[str] = set()
+        self._tested: set[str] = set()
         self.doors: list[str] = []
         """Included whatever any #if says, in order."""
-        self.macros: set[str] = set()
-        """Defined or tested before the last of them. A precompiled header must not mention these."""
+        self.defined: set[str] = set()
+        """Macros defined before the last of them. A precompiled header must not mention these."""
+        self.tested: set[str] = set()
+        """Names that an #if before the last of them may depend on. It must not define these."""
         self._read(source, conditional=False)
 
     def _read(self, path: str, conditional: bool) -> bool:
@@ -33,26 +36,22 @@ class Prefix:
             return True
         self._seen.add(path)
         file = self._scanner.file(path)
-        guard = file.guard()
-        conditions: list[str] = []
+        guard, depth = file.guard(), 0
         for directive, text in file.statements:
-            if directive == "ifndef" and text == guard and not conditions:
-                # Tested and then defined here, so it is true unless someone else has that macro.
-                self._mentioned.add(text)
-                guard = None
-            elif directive in CONDITIONS[:3]:
-                conditions.append(text)
-            elif directive in CONDITIONS and conditions:
-                conditions[-1] += f" {text}"
+            if directive == "ifndef" and text == guard and not depth:
+                guard = None  # the define that follows counts, so this is true unless a header has that macro
+            elif directive in CONDITIONS[:3] or (depth and directive in (*CONDITIONS, "else")):
+                depth += directive in CONDITIONS[:3]
+                self._tested |= _names(text)
             elif directive == "endif":
-                del conditions[-1:]
+                depth = max(0, depth - 1)
             elif directive in ("define", "undef"):
-                self._mentioned.update(WORD.findall(text)[:1])
-                self._mentioned.update(name for name in _tested(conditions) if not name.startswith("_"))
+                self._defined.update(WORD.findall(text)[:1])
+                self._tested |= _names(text)
             elif directive == "include":
-                if not self._include(path, text, conditional or bool(conditions)):
+                if not self._include(path, text, conditional or bool(depth)):
                     return False
-            elif not ((directive == "else" and conditions) or (directive, text) == ("pragma", "once")):
+            elif (directive, text) != ("pragma", "once"):
                 return False
         return True
 
@@ -63,10 +62,10 @@ class Prefix:
         if name in self._known_doors and not conditional:
             if self._known_doors[name] not in self.doors:
                 self.doors.append(self._known_doors[name])
-                self.macros |= self._mentioned
+                self.defined, self.tested = set(self._defined), set(self._tested)
             return True
         return bool(_ORDERLESS.fullmatch(name))
 
 
-def _tested(conditions: list[str]) -> set[str]:
-    return set(WORD.findall(re.sub(r"\b\d\w*", "", " ".join(conditions)))) - {"defined"}
+def _names(text: str) -> set[str]:
+    return set(WORD.findall(re.sub(r"\b\d\w*", "", text))) - {"defined"}

@@ -5,11 +5,16 @@ It takes a preprocessor run, not a compile. That tells a typo from a name that t
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from opkiln._build import depfile, plan
 from opkiln._build.scan import WORD
+from opkiln._build.workshop import Workshop
+from opkiln._cache import digest
+from opkiln._toolchain.flags import as_system
 
 _MARKER = re.compile(r'^# \d+ "((?:\\.|[^"\\])*)".*\n', re.M)
 _TOKEN = re.compile(r""""(?:\\.|[^"\\\n])*"|(?<!\w)'(?:\\.|[^'\\\n])*'|[A-Za-z_]\w*|::|[{}();:<]""")
@@ -47,6 +52,32 @@ class Survey(NamedTuple):
         left_out = [*self.macros, *(name for space in visible for name in self.declared.get(space, ()))]
         found = sorted(set(WORD.findall(f"{message} {source_line}")).intersection(left_out))
         return found if found or _NEEDS_A_DEFINITION.search(message) else None
+
+
+def take_survey(
+    shop: Workshop, doors: Sequence[str], lean_folders: Sequence[str], lean: object
+) -> Survey | None:
+    """`lean` says what those folders hold, for the key. None if the preprocessor fails."""
+    key = digest.of_value([shop.compiler_identity("c++"), shop.job.environment, doors, lean])
+    if known := shop.store.read_note(key):
+        return Survey(*known)
+    folder = shop.folder()
+    source, text, rule = (os.path.join(folder, name) for name in ("doors.h", "doors.i", "doors.d"))
+    with open(source, "w", encoding="utf-8") as file:
+        file.writelines(f"#include <{door}>\n" for door in doors)
+    host = shop.compilers["c++"]
+    start = [*host.words, *plan.family_flags(host.family, "c++")]
+    end = [*shop.flags["c++"], "-w", "-x", "c++", source]
+    commands = [
+        [*start, *as_system(lean_folders), *end, "-M", "-MF", rule],
+        [*start, *end, "-E", "-dD", "-o", text],
+    ]
+    if any(outcome.status for outcome in shop.runner.map(shop.run, commands, 2)):
+        return None
+    with open(text, encoding="utf-8", errors="surrogateescape") as file:
+        found = survey(file.read(), set(depfile.read_depfile(rule, shop.root)))
+    shop.store.write_note(key, found)
+    return found
 
 
 def survey(preprocessed: str, lean_files: Collection[str]) -> Survey:

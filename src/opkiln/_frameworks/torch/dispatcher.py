@@ -100,7 +100,10 @@ def _discover(library: Library, setting: Setting) -> list[str]:
     before = _all_operators()
     namespaces = {*blocks["owned"], *blocks["shared"]}
     may_clash = not blocks["foreseeable"] or any(_in_namespaces(before, namespaces))
-    if may_clash and (last_words := linker.fatal_output(library.path)) is not None:
+    # A mistake in a schema aborts too, and only a library from a wheel has been past its author.
+    if (may_clash or library.origin != "prebuilt") and (
+        last_words := linker.fatal_output(library.path)
+    ) is not None:
         if match := re.search(r"register the namespace (\w+)", last_words):
             _refuse(_namespace(match[1]), setting, _earlier_place(last_words))
         if match := re.search(r"register an operator \(([\w:.]+)", last_words):
