@@ -262,17 +262,21 @@ def test_a_diagnosis_never_raises_and_leaves_no_file_open(project):
             "undefined",
             "no library",
         ),
-        (
-            'extern "C" int GOMP_loop_end_nowait();\nauto *p = GOMP_loop_end_nowait;',
-            "not-linked",
-            "omp",
-        ),
     ],
 )
 def test_a_symbol_with_no_relative_gets_its_own_advice(project, code, verdict, evidence):
     found = problem(shared(project, "user.cpp", code))
 
     assert (found["verdict"], evidence in found["evidence"]) == (verdict, True)
+
+
+def test_a_symbol_of_openmp_is_known_as_such(project):
+    library = shared(project, "user.c", "int GOMP_loop_end_nowait();\nvoid *p = GOMP_loop_end_nowait;")
+
+    # In a new process, since this one may have torch's OpenMP runtime in its global scope.
+    (found,) = json.loads(project.command("audit", library, "--json").stdout)["problems"]
+
+    assert found["verdict"] == "not-linked" and "-fopenmp" in found["remedy"]
 
 
 @pytest.mark.parametrize(

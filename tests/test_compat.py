@@ -91,8 +91,7 @@ def test_run_patches_a_program_and_its_children_and_a_warm_load_stays_light(proj
     project.write(
         "main.py",
         """
-        import pickle
-import subprocess, sys
+        import subprocess, sys
         print(sys.argv[1:], __name__, "torch" in sys.modules, sys.modules["sitecustomize"].MINE, flush=True)
         subprocess.run([sys.executable, "child.py"], check=True)
         sys.exit(7)

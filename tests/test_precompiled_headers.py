@@ -90,7 +90,10 @@ def test_it_is_not_used_after_a_macro_that_the_headers_mention(project):
     project.write("scale.cpp", "#ifdef __cpp_lib_span\n#define MINE\n#endif\n" + SCALE.format("7"))
     assert "prefix.h" not in flags_of_next_compile(project, "scale")
 
-    project.write("scale.cpp", "#ifndef _WIN32\n#define MY_OWN_SETTING\n#endif\n" + SCALE.format("7"))
+    project.write(
+        "scale.cpp",
+        "#if !_WIN32 && __cplusplus\n#define MY_OWN __attribute__((weak))\n#endif\n" + SCALE.format("7"),
+    )
     assert "prefix.h" in flags_of_next_compile(project, "scale")
 
 

@@ -74,7 +74,7 @@ def judge(
     return [
         _hidden(blank, private.get(blank.subject), own_only=True)
         or _other_linkage(blank, own)
-        or _without_openmp(blank, holders)
+        or _without_openmp(blank, exporters.get(blank.subject))
         or _not_depended_on(blank, exporters.get(blank.subject))
         or _not_linked(blank, exporters.get(blank.subject), holders, environment)
         or _hidden(blank, private.get(blank.subject), own_only=False)
@@ -140,11 +140,10 @@ def _hidden(blank: Finding, definition: tuple[Holder, str] | None, own_only: boo
     return _found(blank, "hidden.local" if holder.own or spelling != blank.subject else "hidden", holder)
 
 
-def _without_openmp(blank: Finding, holders: Sequence[Holder]) -> Finding | None:
-    is_missing = _OPENMP_NAME.match(blank.subject) and not any(
-        h.file.exports("omp_get_thread_num") for h in holders
+def _without_openmp(blank: Finding, exporter: str | None) -> Finding | None:
+    return (
+        blank._replace(case="not-linked.openmp") if exporter and _OPENMP_NAME.match(blank.subject) else None
     )
-    return blank._replace(case="not-linked.openmp") if is_missing else None
 
 
 def _not_depended_on(blank: Finding, exporter: str | None) -> Finding | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -146,17 +145,21 @@ def _make(store: Store, order: Order, runner: Runner) -> None:
         forced = [word for name in includes for word in ("-include", name)]
         source = [*forced, os.devnull] if order.family == "clang" else [header]
 
-        def run(*words: str) -> None:
+        def run(*words: str) -> str:
             outcome = runner.run([*order.words, *order.flags, "-w", *words], work, environment)
             if outcome.status:
                 raise diagnostics.build_error(
                     order.doors[0], "precompiling it", outcome, store, lambda _: False
                 )
+            return outcome.output
 
         observer = Observer(_NO_ANCHORS, [*order.fixed, store.top], [])
-        run(*order.macros, "-M", "-MT", depfile.TARGET, "-MF", rule, "-x", "c++", header)
+        listing = [*order.macros, "-E", "-dM", "-x", "c++"]
+        before, after = run(*listing, os.devnull), run(*listing, header, "-MD", "-MT", depfile.TARGET, "-MF", rule)
+        changed = {*before.splitlines()} ^ {*after.splitlines()}
+        defined = {WORD.findall(line)[1] for line in changed if line.startswith("#define ")}
         headers = [path for path in depfile.read_depfile(rule, work) if path != header]
-        words, defined = _vocabulary(headers)
+        words = _words_in(headers)
         macros = _mentioned(order.macros, words)
         clang = (
             ["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"]
@@ -174,16 +177,12 @@ def _make(store: Store, order: Order, runner: Runner) -> None:
             publish(store, order.key(), observer.inputs, "headers", " ".join(order.doors), files)
 
 
-def _vocabulary(paths: Iterable[str]) -> tuple[set[str], set[str]]:
-    """Every identifier in these files, and the macros that they may define."""
+def _words_in(paths: Iterable[str]) -> set[str]:
     words: set[str] = set()
-    defined: set[str] = set()
     for path in paths:
         with open(path, encoding="utf-8", errors="replace") as file:
-            code = without_comments(file.read())
-        words.update(WORD.findall(code))
-        defined.update(re.findall(r"#\s*(?:define|undef)\s+(\w+)", code))
-    return words, defined
+            words.update(WORD.findall(without_comments(file.read())))
+    return words
 
 
 def _mentioned(macros: Sequence[str], words: Collection[str]) -> list[str]:

@@ -20,7 +20,8 @@ class Prefix:
     def __init__(self, scanner: Scanner, source: str, doors: Mapping[str, str]) -> None:
         self._scanner, self._known_doors = scanner, doors
         self._seen: set[str] = set()
-        self._defined: set[str] = set()
+        self._values: dict[str, set[str]] = {}
+        """The names in the text of each macro defined so far."""
         self._tested: set[str] = set()
         self.doors: list[str] = []
         """Included whatever any #if says, in order."""
@@ -42,18 +43,24 @@ class Prefix:
                 guard = None  # the define that follows counts, so this is true unless a header has that macro
             elif directive in CONDITIONS[:3] or (depth and directive in (*CONDITIONS, "else")):
                 depth += directive in CONDITIONS[:3]
-                self._tested |= _names(text)
+                self._test(_names(text))
             elif directive == "endif":
                 depth = max(0, depth - 1)
             elif directive in ("define", "undef"):
-                self._defined.update(WORD.findall(text)[:1])
-                self._tested |= _names(text)
+                for name in WORD.findall(text)[:1]:
+                    self._values.setdefault(name, set()).update(_names(text))
             elif directive == "include":
                 if not self._include(path, text, conditional or bool(depth)):
                     return False
             elif (directive, text) != ("pragma", "once"):
                 return False
         return True
+
+    def _test(self, names: set[str]) -> None:
+        pending = list(names)
+        for name in pending:
+            pending += self._values.get(name, set()).difference(pending)
+        self._tested.update(pending)
 
     def _include(self, includer: str, text: str, conditional: bool) -> bool:
         if own := self._scanner.find(includer, text):
@@ -62,7 +69,7 @@ class Prefix:
         if name in self._known_doors and not conditional:
             if self._known_doors[name] not in self.doors:
                 self.doors.append(self._known_doors[name])
-                self.defined, self.tested = set(self._defined), set(self._tested)
+                self.defined, self.tested = set(self._values), set(self._tested)
             return True
         return bool(_ORDERLESS.fullmatch(name))
 
