@@ -52,12 +52,12 @@ def build(project, target="wheel", root=None, **environment):
 class Environment:
     """A virtual environment that has no pip."""
 
-    def __init__(self, project, wheelhouse):
+    def __init__(self, project, wheelhouse, python=sys.executable):
         self._project, self._wheelhouse = project, wheelhouse
         self.folder = project.folder / "venv"
         self.python = self.folder / "bin/python"
         self._variables = {"UV_CACHE_DIR": project.folder / "uv", "UV_NO_CONFIG": 1, "PYTHONPATH": None}
-        output_of(project.spawn([*UV, "venv", "--python", sys.executable, self.folder], **self._variables))
+        output_of(project.spawn([*UV, "venv", "--clear", "--python", python, self.folder], **self._variables))
 
     def install(self, installer, *arguments, **variables):
         start = [*UV, "pip", "install", "--python", self.python]
@@ -74,6 +74,39 @@ class Environment:
             ]
         argv = [*start, "--no-index", "--find-links", self._wheelhouse, *arguments]
         return finish(self._project.spawn(argv, **(self._variables | variables)))
+
+    def build_in_isolation(self, root):
+        argv = [
+            *UV,
+            "build",
+            "--wheel",
+            "--python",
+            self.python,
+            "--no-index",
+            "--find-links",
+            self._wheelhouse,
+            root,
+        ]
+        output_of(self._project.spawn(argv, **self._variables))
+        return next((root / "dist").glob("*.whl"))
+
+    def add_numpy(self):
+        version = self.run("import sys; print('{}.{}'.format(*sys.version_info))")
+
+        def download(scratch):
+            corpus.pip(
+                "download",
+                "--dest",
+                scratch / "wheels",
+                "--only-binary=:all:",
+                "--python-version",
+                version,
+                "numpy",
+            )
+            return scratch / "wheels"
+
+        done = self.install("uv", *corpus.once(f"numpy-for-{version}", download).iterdir())
+        assert done.returncode == 0, done.stderr
 
     def start(self, code, prefix=(), **variables):
         argv = [*prefix, self.python, "-c", code]

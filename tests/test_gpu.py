@@ -9,6 +9,7 @@ import opkiln
 from opkiln._host import gpu
 from tests.installers import PYPROJECT, build
 from tests.support import REPOSITORY, output_of
+from tests.test_portable_builds import ON_THE_GPU, shift
 from tests.test_wheels import unpack
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not gpu.visible(), reason="no GPU is visible")]
@@ -177,3 +178,30 @@ def test_a_jax_handler_launches_under_jit(project):
     """
 
     assert project.run(code, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "[0.0, 2.0, 4.0] gpu"
+
+
+def test_a_portable_operator_runs_on_each_frameworks_current_stream(project):
+    project.write("a.cpp", shift(1))
+    project.write("b.cu", ON_THE_GPU)
+    code = """
+        import jax, torch
+        shift = opkiln.load('shifts', ['a.cpp', 'b.cu'], framework='portable').shift
+        print(shift(torch.zeros(1)).item(), shift(torch.zeros(4, device='cuda', dtype=torch.half)[::2]).sum().item())
+        print(jax.jit(shift)(jax.numpy.zeros(1)).item(), shift(jax.device_put(jax.numpy.zeros(1), jax.devices('cpu')[0])).item())
+        # Capturing fails for a launch on any other stream.
+        x, graph = torch.zeros(1, device='cuda'), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = shift(x)
+        x.fill_(5)
+        graph.replay()
+        print(y.item())
+        for size in (13, 14):
+            try:
+                shift(torch.zeros(size, device='cuda'))
+            except RuntimeError as error:
+                print(str(error).split()[1])
+    """
+
+    printed = project.run(code, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+
+    assert printed.split() == ["1.0", "4.0", "2.0", "1.0", "7.0", "unlucky", "invalid"]

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar, Unpack
 
 from opkiln._errors import DeclarationError, did_you_mean
-from opkiln._handle import Handle, Operators, runs_while_tracing
+from opkiln._handle import Handle, Operators
 from opkiln._spec import fields as _fields
+from opkiln._tracing import runs_while_tracing
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 _DEFERS_ITS_BODY = 0x2A0  # the code flags of generators and async functions
 _Hook = TypeVar("_Hook", bound=Callable[[Any], object])
+_Formula = TypeVar("_Formula", bound=Callable[..., Any])
 
 
 class Extension:
@@ -96,6 +98,33 @@ class Extension:
             raise DeclarationError(f"extension {self.name!r}: on_load needs a plain function, not {fn!r}.")
         self._handle.add_hook(fn)
         return fn
+
+    def shape(self, name: str) -> Callable[[_Formula], _Formula]:
+        """Decorator. `fn(*inputs)` gets shapes in place of arrays, and returns a tuple of the outputs' shapes."""
+        return self._formula("shape", name)
+
+    def vjp(self, name: str) -> Callable[[_Formula], _Formula]:
+        """Decorator. `fn(grads, outputs, *inputs)` returns a tuple with a gradient or None per input array."""
+        return self._formula("vjp", name)
+
+    def _formula(self, kind: str, name: str) -> Callable[[_Formula], _Formula]:
+        if self._handle.request.framework != "portable":
+            raise DeclarationError(
+                f"extension {self.name!r}: ext.{kind} is for framework='portable'. "
+                "Register with your framework in an on_load hook."
+            )
+        if not isinstance(name, str):
+            raise DeclarationError(
+                f'extension {self.name!r}: name the operator, as in @ext.{kind}("rms_norm").'
+            )
+
+        def add(fn: _Formula) -> _Formula:
+            if not callable(fn):
+                raise DeclarationError(f"extension {self.name!r}: ext.{kind} needs a function, not {fn!r}.")
+            self._handle.add_formula(kind, name, fn)
+            return fn
+
+        return add
 
     def status(self) -> Status:
         """Whether it can be loaded, and from where. Never builds, loads or uses the network."""

@@ -5,22 +5,17 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from opkiln._errors import did_you_mean
+from opkiln._errors import LoadError, did_you_mean
 from opkiln._spec.request import Request
+from opkiln._tracing import runs_while_tracing
 
 if TYPE_CHECKING:
+    from opkiln._frameworks.base import Formulas
     from opkiln._loader import Loaded
 
 Hook = Callable[[Any], object]
-_Function = TypeVar("_Function", bound=Callable[..., None])
-
-
-def runs_while_tracing(function: _Function) -> _Function:
-    """What torch.compiler.assume_constant_result does, without the seconds that importing it takes."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 class Operators:
@@ -49,8 +44,15 @@ class Operators:
 
 
 class Handle:
-    def __init__(self, request: Request, hooks: Iterable[Hook] = (), depends: Sequence[Handle] = ()) -> None:
+    def __init__(
+        self,
+        request: Request,
+        hooks: Iterable[Hook] = (),
+        depends: Sequence[Handle] = (),
+        formulas: Formulas | None = None,
+    ) -> None:
         self.request, self.depends = request, depends
+        self.formulas = dict(formulas or {})
         self.ops = Operators(self)
         self.hooks: dict[Hashable, Hook] = {}
         self.loaded: Loaded | None = None
@@ -64,7 +66,7 @@ class Handle:
             self.add_hook(hook)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Handle, (self.request, list(self.hooks.values()), self.depends)
+        return Handle, (self.request, list(self.hooks.values()), self.depends, self.formulas)
 
     def visible(self) -> Loaded | None:
         """A hook's own thread sees the library before the others do."""
@@ -97,6 +99,7 @@ class Handle:
         for dependency in self.depends:  # the loader would load their libraries, but it knows no hooks
             dependency.load(force=False)
         loaded, library = _loader.load(self.request, read_settings(), force)
+        self._activate(loaded)
         if force or loaded is not self.loaded:
             self.origin = library.origin
         self._run_hooks(loaded)
@@ -119,6 +122,21 @@ class Handle:
             self.hooks[identity] = hook
             if self.loaded:
                 self._run_hooks(self.loaded)
+
+    def add_formula(self, kind: str, name: str, function: Callable[..., Any]) -> None:
+        self.formulas[kind, name] = function
+        if loaded := self.visible():
+            self._activate(loaded)
+
+    def _activate(self, loaded: Loaded) -> None:
+        from opkiln import _loader
+
+        if loaded.opened.activate:
+            try:
+                with _loader.lock:
+                    loaded.opened.activate(self.request, self.formulas)
+            except LoadError as error:
+                raise LoadError(f"cannot load extension {self.request.name!r}: {error}") from None
 
     def _run_hooks(self, loaded: Loaded) -> None:
         from opkiln import _loader

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from opkiln._frameworks.recipe import HeaderRecipe
 
 
+Formulas = dict[tuple[str, str], Callable[..., Any]]
+"""The functions of `ext.shape` and `ext.vjp`, by that word and the operator's name."""
+
+
 class Opened(NamedTuple):
     """A library that is in the process."""
 
@@ -29,6 +33,8 @@ class Opened(NamedTuple):
     module: ModuleType | None = None
     claims: Collection[str] = ()
     """What it registered for good, such as "the namespace 'fused'"."""
+    activate: Callable[[Request, Formulas], None] | None = None
+    """Called at each load, before the hooks, and when a formula is added. Raises LoadError."""
 
 
 class Setting(Protocol):

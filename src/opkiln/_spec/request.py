@@ -6,7 +6,7 @@ import os
 
 from opkiln._records import NamedTuple
 
-FRAMEWORKS = ("torch", "jax", "paddle", "ctypes")
+FRAMEWORKS = ("torch", "jax", "paddle", "portable", "ctypes")
 LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
 
 

@@ -1,0 +1,136 @@
+"""A portable operator beside torch's loader, apache-tvm-ffi and a hand-written XLA handler.
+
+python -m benchmarks.portable [--without-torchs-loader]
+"""
+
+import shutil
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.common import heading, measure, show
+from benchmarks.torch_load import TEN_LINES
+from tests import corpus
+
+LOOP = "for (int64_t i = 0; i < n; ++i) out[i] = in[i] * in[i] + by;"
+SOURCES = {
+    "torch.cpp": TEN_LINES,
+    "portable.cpp": f"""
+        #include <opkiln/op.h>
+        void shifted(opkiln::In<float> in, double by, opkiln::Out<float> out) {{ const int64_t n = in.size(); {LOOP} }}
+        OPKILN_OP("shifted(x[n], by) -> y[n]", shifted);
+    """,
+    "tvm.cpp": f"""
+        #include <tvm/ffi/container/tensor.h>
+        #include <tvm/ffi/function.h>
+        void shifted(tvm::ffi::TensorView x, double by, tvm::ffi::TensorView y) {{
+          const float *in = static_cast<float *>(x.data_ptr());
+          float *out = static_cast<float *>(y.data_ptr());
+          const int64_t n = x.numel();
+          {LOOP}
+        }}
+        TVM_FFI_DLL_EXPORT_TYPED_FUNC(shifted, shifted);
+    """,
+    "xla.cpp": f"""
+        #include <xla/ffi/api/ffi.h>
+        namespace ffi = xla::ffi;
+        static ffi::Error run(ffi::Buffer<ffi::F32> x, double by, ffi::ResultBuffer<ffi::F32> y) {{
+          const float *in = x.typed_data();
+          float *out = y->typed_data();
+          const int64_t n = x.element_count();
+          {LOOP}
+          return ffi::Error::Success();
+        }}
+        XLA_FFI_DEFINE_HANDLER_SYMBOL(shifted, run,
+            ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::F32>>().Attr<double>("by").Ret<ffi::Buffer<ffi::F32>>());
+    """,
+}
+LOADS = {
+    "torch": "from torch.utils.cpp_extension import load; shifted = load('bench', ['torch.cpp'], extra_cflags=['-O3']).shifted",
+    "opkiln": "import opkiln; ext = opkiln.Extension('bench', 'portable.cpp', framework='portable'); shifted = ext.ops.shifted",
+    "tvm": "import tvm_ffi.cpp; tvm = tvm_ffi.cpp.load('bench', cpp_files=['tvm.cpp'], extra_cflags=['-O3']); "
+    "shifted = lambda x, by: (y := torch.empty_like(x), tvm.shifted(x, by, y))[0]",
+}
+FIRST_RUNS = 7
+# The cases take turns, so that they share whatever else the machine is doing.
+TIME_CASES = """
+        rounds = [{name: timeit.timeit(case, number=number) / number for name, case in cases.items()} for _ in range(300)]
+        print(json.dumps({name: 1e6 * min(times[name] for times in rounds) for name in cases}))
+"""
+TORCH_CALLS = f"""
+        import json, timeit, torch
+        {LOADS["tvm"]}
+        @torch.library.custom_op("tvm::shifted", mutates_args=())
+        def wrapped(x: torch.Tensor, by: float) -> torch.Tensor:
+            y = torch.empty_like(x)
+            tvm.shifted(x, by, y)
+            return y
+        {LOADS["opkiln"]}
+        with_vjp = ext.specialize("with_vjp", defines={{"ANOTHER": 1}})
+        with_vjp.vjp("shifted")(lambda grads, outputs, x, by: (2 * x * grads[0],))
+        x, number = torch.rand(8), 500
+        cases = {{
+            "aten": lambda: torch.ops.aten.add(x, x),
+            "torch.ops": lambda: torch.ops.bench.shifted(x, 1.0),
+            "ext.ops": lambda: ext.ops.shifted(x, 1.0),
+            "with vjp": lambda: with_vjp.ops.shifted(x, 1.0),
+            "tvm": lambda: wrapped(x, 1.0),
+        }}
+        {TIME_CASES}
+"""
+JAX_CALLS = f"""
+        import json, timeit, jax, numpy
+        {LOADS["opkiln"]}
+        handler = opkiln.load("by_hand", "xla.cpp", framework="jax").shifted
+        functions = {{
+            "opkiln": jax.jit(lambda x: shifted(x, 1.0)),
+            "by hand": jax.jit(lambda x: handler(jax.ShapeDtypeStruct(x.shape, x.dtype))(x, by=numpy.float64(1))),
+        }}
+        arrays, number = {{size: jax.numpy.ones(size) for size in (8, 100_000)}}, 20
+        cases = {{
+            f"{{name}} {{size}}": lambda function=function, x=x: function(x).block_until_ready()
+            for size, x in arrays.items() for name, function in functions.items()
+        }}
+        {TIME_CASES}
+"""
+
+
+def first_result(loader, scratch, variables):
+    shutil.rmtree(scratch / loader, ignore_errors=True)
+    code = f"""
+        import json, time, torch
+        x = torch.full([8], 2.0)
+        start = time.perf_counter()
+        {LOADS[loader]}
+        assert shifted(x, 1.0)[0] == 5
+        print(time.perf_counter() - start)
+    """
+    return measure(code, scratch, **variables)
+
+
+def main(scratch):
+    for name, text in SOURCES.items():
+        (scratch / name).write_text(text)
+    variables = {"PYTHONPATH": str(corpus.unpacked("apache-tvm-ffi")), "TVM_FFI_CACHE_DIR": f"{scratch}/tvm"}
+    runs = [[first_result(who, scratch, variables) for who in ("tvm", "opkiln")] for _ in range(FIRST_RUNS)]
+    tvm, ours = map(statistics.median, zip(*runs, strict=True))
+    heading("source to first result, caches empty", "peer")
+    if "--without-torchs-loader" not in sys.argv:
+        show("torch's load", "s", first_result("torch", scratch, variables), ours, 50)
+    show("apache-tvm-ffi", "s", tvm, ours, 3)
+    calls = measure(TORCH_CALLS, scratch, **variables)
+    heading("a call on 8 floats, with its allocation", "peer")
+    show("torch.ops, beside aten.add", "us", calls["aten"], calls["torch.ops"], 1)
+    show("ext.ops, beside torch.ops plus 1 us", "us", calls["torch.ops"] + 1, calls["ext.ops"], 1)
+    show("ext.ops, beside tvm-ffi in custom_op", "us", calls["tvm"], calls["ext.ops"], 3)
+    show("the same with an ext.vjp", "us", calls["tvm"], calls["with vjp"], 1)
+    calls = measure(JAX_CALLS, scratch)
+    heading("under jax.jit", "by hand")
+    for size in (8, 100_000):
+        show(f"{size:,} floats", "us", calls[f"by hand {size}"], calls[f"opkiln {size}"], 0.95)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

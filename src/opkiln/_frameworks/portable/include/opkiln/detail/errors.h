@@ -1,0 +1,86 @@
+// Messages in fixed buffers, since <string> alone takes longer to compile than a small operator.
+#pragma once
+
+#include <stdarg.h>
+
+#include <exception>
+#include <type_traits>
+
+#include "abi.h"
+
+// Each library has its own copy of all that is in `detail`.
+#define OPKILN_DETAIL detail __attribute__((visibility("hidden")))
+
+#ifdef __CUDACC__
+#define OPKILN_ANYWHERE __host__ __device__
+#define OPKILN_DETAIL_DEVICE on_gpu
+#else
+#define OPKILN_ANYWHERE
+#define OPKILN_DETAIL_DEVICE on_cpu
+#endif
+
+// For code that every library has, and that no time is spent in: -O3 would double a small build.
+#if defined(__clang__) || defined(__CUDACC__) || !defined(__OPTIMIZE__)
+#define OPKILN_PLUMBING __attribute__((noinline)) inline
+#else
+#define OPKILN_PLUMBING __attribute__((noinline, optimize("O1"))) inline
+#endif
+
+namespace opkiln {
+namespace OPKILN_DETAIL {
+
+struct Error : std::exception {
+  char text[OPKILN_ERROR_LENGTH];
+  const char *what() const noexcept override { return text; }
+};
+
+[[noreturn]] __attribute__((format(printf, 1, 2))) OPKILN_PLUMBING void fail(const char *format, ...) {
+  Error error;
+  va_list arguments;
+  va_start(arguments, format);
+  __builtin_vsnprintf(error.text, sizeof error.text, format, arguments);
+  va_end(arguments);
+  throw error;
+}
+
+// Only inside a catch block. The text lives as long as the exception.
+OPKILN_PLUMBING const char *what_was_thrown() {
+  try {
+    throw;
+  } catch (const std::exception &error) {
+    return error.what();
+  } catch (const char *text) {
+    return text;
+  } catch (...) {
+    return "it threw a C++ exception that is no std::exception";
+  }
+}
+
+template <class Piece>
+void append(char (&text)[OPKILN_ERROR_LENGTH / 2], const Piece &piece) {
+  const size_t used = __builtin_strlen(text), left = sizeof text - used;
+  if constexpr (std::is_convertible_v<Piece, const char *>) {
+    __builtin_snprintf(text + used, left, "%s", static_cast<const char *>(piece));
+  } else if constexpr (std::is_same_v<Piece, char>) {
+    __builtin_snprintf(text + used, left, "%c", piece);
+  } else if constexpr (std::is_unsigned_v<Piece>) {
+    __builtin_snprintf(text + used, left, "%llu", static_cast<unsigned long long>(piece));
+  } else if constexpr (std::is_integral_v<Piece> || std::is_enum_v<Piece>) {
+    __builtin_snprintf(text + used, left, "%lld", static_cast<long long>(piece));
+  } else if constexpr (std::is_convertible_v<Piece, double>) {
+    __builtin_snprintf(text + used, left, "%g", static_cast<double>(piece));
+  } else {
+    __builtin_snprintf(text + used, left, "%s", piece.c_str());
+  }
+}
+
+template <class... Pieces>
+[[noreturn]] __attribute__((cold, noinline)) void fail_check(const char *condition, const char *file, int line,
+                                                             Pieces... pieces) {
+  char text[OPKILN_ERROR_LENGTH / 2] = "";
+  (append(text, pieces), ...);
+  fail("%s (expected %s, at %s:%d)", *text ? text : "a check failed", condition, file, line);
+}
+
+}  // namespace OPKILN_DETAIL
+}  // namespace opkiln

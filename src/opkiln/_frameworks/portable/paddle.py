@@ -1,0 +1,101 @@
+"""Portable operators on Paddle tensors, in dynamic mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+
+from opkiln._frameworks.portable import direct
+from opkiln._frameworks.portable.operators import Operator
+from opkiln._frameworks.portable.schema import Parameter, Schema
+
+
+def bind(operator: Operator) -> Callable[..., Any]:
+    schema, arrays = operator.schema, _Arrays()
+
+    class Differentiable(paddle.autograd.PyLayer):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, *arguments: Any) -> Any:
+            values = direct.run(operator, arrays, arguments)
+            context.scalars = {p.position: values[p.position] for p in schema.scalars}
+            context.save_for_backward(*(values[p.position] for p in (*schema.arrays, *schema.outputs)))
+            context.wanted = [not values[p.position].stop_gradient for p in schema.arrays]
+            return schema.returned(values)
+
+        @staticmethod
+        def backward(context: Any, *grads: Any) -> Any:
+            saved = iter(context.saved_tensor())
+            inputs = [
+                context.scalars[p.position] if p in schema.scalars else next(saved) for p in schema.inputs
+            ]
+            outputs = list(saved)
+            grads = tuple(
+                paddle.zeros_like(y) if g is None else g for g, y in zip(grads, outputs, strict=True)
+            )
+            found = operator.gradients(grads, outputs, inputs)
+            # Paddle insists on a gradient exactly where it wants one.
+            return tuple(
+                (paddle.zeros_like(inputs[p.position]) if gradient is None else gradient) if wanted else None
+                for p, gradient, wanted in zip(schema.arrays, found, context.wanted, strict=True)
+            )
+
+    def call(*arguments: Any) -> Any:
+        is_wanted = any(not getattr(arguments[p.position], "stop_gradient", True) for p in schema.arrays)
+        if not (is_wanted and paddle.is_grad_enabled() and (schema.outputs or schema.changed)):
+            return schema.returned(direct.run(operator, arrays, arguments))
+        if schema.changed:
+            operator.refuse_gradient()
+        # Paddle would count a tensor that is given for a scalar among the layer's inputs.
+        pairs = zip(schema.inputs, arguments, strict=True)
+        return Differentiable.apply(
+            *(schema.scalar(p, value) if p in schema.scalars else value for p, value in pairs)
+        )
+
+    return call
+
+
+class _Arrays:
+    def accept(self, schema: Schema, parameter: Parameter, value: Any) -> Any:
+        if not isinstance(value, paddle.Tensor):
+            schema.refuse(parameter, f"must be a Paddle tensor like the others, not {type(value).__name__}.")
+        if not value.is_dense() or not (value._is_initialized() or 0 in value.shape):
+            schema.refuse(parameter, "is sparse, distributed or without memory. Pass a plain, dense tensor.")
+        return value
+
+    def dtype(self, array: Any) -> str:
+        return str(array.dtype).removeprefix("paddle.")
+
+    def device(self, array: Any) -> str:
+        place = array.place
+        return (
+            f"cuda:{place.gpu_device_id()}"
+            if place.is_gpu_place()
+            else "cpu"
+            if place.is_cpu_place()
+            else str(place)
+        )
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def is_dense(self, array: Any) -> bool:
+        return bool(array.is_contiguous())
+
+    def dense_copy(self, array: Any) -> Any:
+        return array.detach().clone().contiguous()
+
+    def empty(self, shape: Sequence[int], dtype: str, beside: Any) -> Any:
+        return paddle.empty(shape, dtype, device=beside.place)
+
+    def changed(self, array: Any, content: Any) -> None:
+        with paddle.no_grad():
+            if content is not array:
+                array[...] = content
+            array._bump_inplace_version()
+
+    def stream(self, array: Any) -> int | None:
+        if not array.place.is_gpu_place():
+            return None
+        return int(paddle.device.current_stream(f"gpu:{array.place.gpu_device_id()}").stream_base.cuda_stream)

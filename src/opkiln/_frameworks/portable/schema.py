@@ -1,0 +1,258 @@
+"""An operator's rule together with the C++ signatures of its kernels, and the checks of a call against them."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from types import EllipsisType
+from typing import Any, NoReturn
+
+from opkiln._errors import LoadError, OpkilnError
+from opkiln._frameworks.portable import notation
+from opkiln._frameworks.portable.abi import IN_OUT, OUT, SCALAR, Kernel, Registration
+from opkiln._frameworks.portable.notation import Argument, Rule, RuleError, Size
+from opkiln._records import NamedTuple
+
+_TYPES = {"i": "In<T>", "o": "Out<T>", "m": "InOut<T>", "s": "a scalar"}
+_EXPECTED = {bool: "a bool", int: "an integer", float: "a real number"}
+
+
+class Parameter(NamedTuple):
+    position: int
+    name: str
+    role: str
+    sizes: tuple[Size | EllipsisType, ...] | None
+    text: str
+    column: int
+    default: Any
+    kind: type
+    """For a scalar: bool, int or float."""
+    bounds: tuple[int, int]
+    """For an integer: what every kernel's type can hold."""
+
+
+class Schema:
+    def __init__(self, rule: Rule, registrations: Sequence[Registration]) -> None:
+        """Raises RuleError."""
+        self.name, self.first = rule.name, registrations[0]
+        self.kernels = [kernel for found in registrations for kernel in found.kernels]
+        roles = self.kernels[0].roles
+        changed = {a.name for a, role in zip(rule.inputs, roles, strict=False) if role == IN_OUT}
+        arguments = [*rule.inputs, *(output for output in rule.outputs if output.name not in changed)]
+        for kernel in self.kernels:
+            _check_signature(arguments, len(rule.inputs), kernel, self.kernels[0])
+        self.parameters = [_parameter(*pair, self.kernels) for pair in enumerate(arguments)]
+        self.inputs = self.parameters[: len(rule.inputs)]
+        self.outputs = self.parameters[len(rule.inputs) :]
+        self.arrays = [parameter for parameter in self.inputs if parameter.role != SCALAR]
+        self.scalars = [parameter for parameter in self.inputs if parameter.role == SCALAR]
+        self.changed = [parameter for parameter in self.inputs if parameter.role == IN_OUT]
+        by_name, listed = {p.name: p for p in self.parameters}, [output.name for output in rule.outputs]
+        # The InOut arrays that the rule does not list, then what it lists.
+        results = [*(p for p in self.changed if p.name not in listed), *map(by_name.__getitem__, listed)]
+        self._check_names(rule)
+        # Plain values, for the methods that torch.compile traces.
+        self._heading = f"{self.name}({', '.join(parameter.text for parameter in self.inputs)})"
+        self._defaults = [(parameter.name, parameter.default) for parameter in self.inputs]
+        self._returned = [parameter.position for parameter in results]
+        self._by_dtypes: dict[tuple[str, ...], dict[str, Kernel]] = {}
+        for kernel in self.kernels:
+            self._add(kernel)
+
+    def refuse(self, parameter: Parameter, problem: str) -> NoReturn:
+        kind = "output" if parameter.role == OUT else "argument"
+        raise OpkilnError(f"{self.name}: {kind} '{parameter.name}' {problem}")
+
+    def bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        """One value for each input."""
+        rest = self._defaults[len(arguments) :]
+        for name in named:
+            if name not in dict(rest):
+                raise TypeError(f"{self._heading} got an unexpected {name!r}")
+        for name, default in rest:
+            if name not in named and default is None:
+                raise TypeError(f"{self._heading} lacks its argument {name!r}")
+        if len(arguments) > len(self._defaults):
+            raise TypeError(f"{self._heading} takes {len(self._defaults)} argument(s), not {len(arguments)}")
+        return (*arguments, *[named.get(name, default) for name, default in rest])
+
+    def scalar(self, parameter: Parameter, value: object) -> Any:
+        """`value` as exactly a bool, an int or a float."""
+        kind = parameter.kind
+        if type(value) is not kind:
+            plain = value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+            wanted = {bool: bool, int: numbers.Integral, float: numbers.Real}[kind]
+            if not isinstance(plain, wanted):
+                self.refuse(parameter, f"must be {_EXPECTED[kind]}, not {type(plain).__name__}.")
+            value = kind(plain)
+        low, high = parameter.bounds
+        if kind is int and isinstance(value, int) and not low <= value <= high:
+            self.refuse(parameter, f"is {value}, but its C++ type holds only {low} to {high}.")
+        return value
+
+    def kernels_for(self, dtypes: Sequence[str]) -> Mapping[str, Kernel]:
+        """By device. `dtypes` are those of the input arrays."""
+        if found := self._by_dtypes.get(tuple(dtypes)):
+            return found
+        fitting = list(self._by_dtypes)
+        for index, (parameter, dtype) in enumerate(zip(self.arrays, dtypes, strict=True)):
+            offered = list(dict.fromkeys(known[index] for known in fitting))
+            if dtype not in offered:
+                first = f", when {self.arrays[0].name!r} is {dtypes[0]}" if index else ""
+                self.refuse(
+                    parameter,
+                    f"is {dtype}, but must be {' or '.join(offered)}{first}. "
+                    "Convert it, or add a kernel to OPKILN_OP.",
+                )
+            fitting = [known for known in fitting if known[index] == dtype]
+        raise AssertionError(dtypes)
+
+    def kernel_for(self, dtypes: Sequence[str], devices: Sequence[str]) -> Kernel:
+        """A device is such as "cpu" or "cuda:0"."""
+        self.require_one_device(devices)
+        kernels, kind = self.kernels_for(dtypes), devices[0].partition(":")[0]
+        if kind not in kernels:
+            advice = ", or add one in a .cu file" if kind == "cuda" else ""
+            self.refuse(
+                self.arrays[0],
+                f"is on {devices[0]}, but for {dtypes[0]} there is only a kernel for {' and '.join(kernels)}. "
+                f"Move it{advice}.",
+            )
+        return kernels[kind]
+
+    def require_one_device(self, devices: Sequence[str]) -> None:
+        for parameter, device in zip(self.arrays, devices, strict=True):
+            if device != devices[0]:
+                self.refuse(
+                    parameter, f"is on {device}, but {self.arrays[0].name!r} is on {devices[0]}. Move one."
+                )
+
+    def returned(self, values: Sequence[Any]) -> Any:
+        """What a call returns, given a value for each parameter."""
+        results = tuple([values[position] for position in self._returned])
+        return results if len(results) > 1 else results[0] if results else None
+
+    def _add(self, kernel: Kernel) -> None:
+        dtypes = tuple(kernel.dtypes[parameter.position] for parameter in self.arrays)
+        siblings = self._by_dtypes.setdefault(dtypes, {})
+        if other := siblings.get(kernel.device):
+            places = " and ".join(dict.fromkeys((other.place, kernel.place)))
+            raise RuleError(
+                f"two kernels take {', '.join(dtypes)} on {kernel.device}, at {places}. Keep one."
+            )
+        for other in siblings.values():
+            if any(kernel.dtypes[p.position] != other.dtypes[p.position] for p in self.outputs):
+                raise RuleError(
+                    f"the kernels at {other.place} and {kernel.place} give different dtypes for the same inputs. "
+                    "Make them agree."
+                )
+        siblings[kernel.device] = kernel
+
+    def _check_names(self, rule: Rule) -> None:
+        if not self.arrays:
+            raise RuleError(
+                "an operator needs an array as input, which tells it framework and device. Add one."
+            )
+        inputs = {parameter.name: parameter for parameter in self.inputs}
+        for output in (output for output in rule.outputs if output.name in inputs):
+            if inputs[output.name].role != IN_OUT or output.sizes not in (None, inputs[output.name].sizes):
+                raise RuleError(
+                    f"{output.name!r} is an input too. Rename it, or make it an InOut<T> of one shape.",
+                    output.column,
+                )
+        taken = {p.name for p in self.parameters if p.role != SCALAR or p.kind is not int}
+        for parameter in self.parameters:
+            for name in (name for size in parameter.sizes or () for name in notation.names_in(size)):
+                if name in taken:
+                    raise RuleError(
+                        f"{name!r} is no integer, so it cannot be a size. Rename one.", parameter.column
+                    )
+
+
+def read_schemas(registrations: Sequence[Registration]) -> dict[str, Schema]:
+    by_name: dict[str, tuple[Rule, list[Registration]]] = {}
+    for found in sorted(registrations, key=lambda found: (found.kernels[0].device, found.place)):
+        try:
+            rule = notation.parse(notation.on_one_line(found.rule))
+            first, group = by_name.setdefault(rule.name, (rule, []))
+            if rule.meaning() != first.meaning():
+                raise RuleError(
+                    f"{group[0].place} gives {rule.name} the rule {group[0].rule!r}. Make them equal."
+                )
+        except RuleError as error:
+            raise pointing_at(found, error) from None
+        group.append(found)
+    schemas = {}
+    for name, (rule, group) in by_name.items():
+        for count, found in enumerate(group, 1):  # one more each time, so that an error is at its own place
+            try:
+                schemas[name] = Schema(rule, group[:count])
+            except RuleError as error:
+                raise pointing_at(found, error) from None
+    return schemas
+
+
+def pointing_at(found: Registration, error: RuleError) -> LoadError:
+    rule = notation.on_one_line(found.rule)
+    return LoadError(f"{found.place}: in OPKILN_OP, {error}\n  {rule}\n  {' ' * error.column}^")
+
+
+def _check_signature(arguments: Sequence[Argument], inputs: int, kernel: Kernel, first: Kernel) -> None:
+    shown = f"({', '.join(map(_shown, kernel.roles, kernel.dtypes))})"
+    if len(arguments) != len(kernel.roles):
+        raise RuleError(
+            f"the rule has {inputs} input(s) and {len(arguments) - inputs} output(s), but the kernel takes "
+            f"{len(kernel.roles)} parameter(s): {shown}. Give it one for each, in the same order."
+        )
+    for index, (argument, role) in enumerate(zip(arguments, kernel.roles, strict=True)):
+        kind, problem = _kind_of(kernel.dtypes[index]), None
+        if (role == OUT) != (index >= inputs):
+            problem = (
+                "is an output, and so needs Out<T>" if role != OUT else "is an input, and outputs come last"
+            )
+        elif role == SCALAR and argument.sizes is not None:
+            problem = "has a shape, and so needs In<T> or InOut<T>"
+        elif argument.default is not None and (
+            role != SCALAR or not _holds(kernel.dtypes[index], argument.default)
+        ):
+            problem = f"has the default {argument.default}"
+        elif role != first.roles[index] or (role == SCALAR and kind is not _kind_of(first.dtypes[index])):
+            problem = f"is {_shown(first.roles[index], first.dtypes[index])} in the first kernel"
+        if problem:
+            raise RuleError(
+                f"{argument.name!r} {problem}, but parameter {index + 1} of the kernel {shown} is {_TYPES[role]}. "
+                "Make them agree.",
+                argument.column,
+            )
+
+
+def _parameter(index: int, argument: Argument, kernels: Sequence[Kernel]) -> Parameter:
+    kind = _kind_of(kernels[0].dtypes[index])
+    lows, highs = zip(*(_bounds_of(kernel.dtypes[index]) for kernel in kernels), strict=True)
+    default = None if argument.default is None else kind(argument.default)
+    name, sizes, _, text, column = argument
+    return Parameter(
+        index, name, kernels[0].roles[index], sizes, text, column, default, kind, (max(lows), min(highs))
+    )
+
+
+def _shown(role: str, dtype: str) -> str:
+    return dtype if role == SCALAR else _TYPES[role].replace("<T>", f"<{dtype}>")
+
+
+def _kind_of(dtype: str) -> type:
+    return bool if dtype == "bool" else int if "int" in dtype else float
+
+
+def _bounds_of(dtype: str) -> tuple[int, int]:
+    bits = int(dtype.partition("int")[2] or 64)
+    return (
+        (0, min(2**bits, 2**63) - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    )
+
+
+def _holds(dtype: str, default: float) -> bool:
+    low, high = _bounds_of(dtype)
+    if _kind_of(dtype) is float:
+        return not isinstance(default, bool)
+    return type(default) is _kind_of(dtype) and low <= default <= high
