@@ -27,7 +27,6 @@ class BuildError(OpkilnError):
     """Compiling or linking failed."""
 
     __module__ = "opkiln"
-    # True if the sources are at fault, so that another process would meet the same error.
     _repeatable = False
 
 
@@ -35,6 +34,17 @@ class LoadError(OpkilnError):
     """A library exists, but cannot be loaded into this process."""
 
     __module__ = "opkiln"
+
+
+def repeatable_error(message: str) -> BuildError:
+    """One for which the sources are at fault, so that another process would meet it too."""
+    error = BuildError(message)
+    error._repeatable = True
+    return error
+
+
+def is_repeatable(error: BuildError) -> bool:
+    return error._repeatable
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ from opkiln._audit.findings import AuditError
 from opkiln._errors import UnavailableError
 from opkiln._toolchain.commands import command_for
 from opkiln._toolchain.compiler import probe
+from opkiln._toolchain.flags import as_system
 
 _SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".h++")
 _FUNCTIONS = ("FUNCTION_DECL", "CXX_METHOD", "CONSTRUCTOR", "DESTRUCTOR", "CONVERSION_FUNCTION")
@@ -101,7 +102,7 @@ class _Parser:
             "-fvisibility=hidden",  # so that only what is marked comes out as default
             *(f"-D{define}" for define in options.defines),
             *(f"-I{folder}" for folder in options.include_dirs),
-            *(word for folder in system for word in ("-isystem", folder)),
+            *as_system(system),
         ]
         # Last, or a header named like a system one would take its place. The parents serve <project/api.h>.
         for folder in dict.fromkeys([*folders, *map(os.path.dirname, folders)]):

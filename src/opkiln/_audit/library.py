@@ -13,7 +13,7 @@ from opkiln._audit.environment import GPU_HALF, Environment
 from opkiln._audit.findings import AuditError, Finding, Report
 from opkiln._audit.scope import Absence, Module, Scope, Unpacked
 from opkiln._host import search
-from opkiln._host.elf import ElfError, ElfFile, Import
+from opkiln._host.elf import BrokenElfError, ElfError, ElfFile, Import
 from opkiln._variants import version_numbers
 
 _CUDA_LIBRARY = re.compile(
@@ -47,7 +47,7 @@ def require_library(path: str, label: str) -> ElfFile:
 
 
 def unreadable(label: str, error: ElfError) -> AuditError:
-    broken = str(error).endswith(("truncated", "damaged"))
+    broken = isinstance(error, BrokenElfError)
     remedy = "Download or build it again." if broken else "Name a shared library or a wheel for this machine."
     return AuditError(f"{label} {error}. {remedy}")
 
@@ -62,9 +62,8 @@ def audit(path: str, environment: Environment, wheel: Unpacked | None = None) ->
         # Their import comes first, and what it loads may not be what the library would find by itself.
         scope = Scope(environment, used, wheel)
         shared = [module for each in used for file in each.global_libraries() for module in scope.load(file)]
-        brought = [
-            module for first in modules if first.framework for module in scope.load(first.path)
-        ] + shared
+        needed = [module.path for module in modules if module.framework]
+        brought = [module for file in needed for module in scope.load(file)] + shared
         modules, everywhere = scope.load(path), scope.everywhere + shared
     problems = [*_other_python(modules[0]), *_problems(scope, modules, everywhere, brought, environment)]
     # A package may load its own libraries in order, by path, and then they need no run path.
@@ -89,13 +88,10 @@ def after_failure(path: str, message: str, environment: Environment) -> list[Fin
 
 def gpu_half_of(name: str, environment: Environment) -> str:
     """The CPU-only framework whose GPU build would have this library, or ""."""
-    half = GPU_HALF.fullmatch(name)
-    for framework in environment.frameworks if half else ():
-        if (
-            half
-            and f"{half[1]}.so" in map(os.path.basename, framework.libraries())
-            and framework.is_cpu_only()
-        ):
+    if not (half := GPU_HALF.fullmatch(name)):
+        return ""
+    for framework in environment.frameworks:
+        if f"{half[1]}.so" in map(os.path.basename, framework.libraries()) and framework.is_cpu_only():
             return framework.title
     return ""
 
@@ -166,7 +162,10 @@ def _unbound(module: Module, visible: Sequence[Module]) -> list[Import]:
 
 def _absent_libraries(absences: Sequence[Absence], environment: Environment) -> list[Finding]:
     findings = []
-    distinct = list({absence.name: absence for absence in reversed(absences)}.values())[::-1]
+    first_of_each: dict[str, Absence] = {}
+    for absence in absences:
+        first_of_each.setdefault(absence.name, absence)
+    distinct = list(first_of_each.values())
     halves = {
         absence.name: title for absence in distinct if (title := gpu_half_of(absence.name, environment))
     }
@@ -181,24 +180,27 @@ def _absent_libraries(absences: Sequence[Absence], environment: Environment) -> 
             Finding("cuda", first.name, first.user.path, others=others, framework=halves[first.name])
         )
         distinct = [absence for absence in distinct if absence not in lacking]
-    for name, user, searched, stand_in, reason in distinct:
-        circumstance = reason or (
-            "driver" if name == _CUDA_DRIVER else "cuda" if _CUDA_LIBRARY.match(name) else ""
-        )
-        stem = f"{name.partition('.so')[0]}.so."
-        siblings = ", ".join(other for other in environment.cache if other.startswith(stem) and other != name)
-        findings.append(
-            Finding(
-                f"not-found.{circumstance}".rstrip("."),
-                name,
-                user.path,
-                stand_in.path if stand_in else "",
-                searched,
-                siblings,
-                stand_in.framework.name if stand_in and stand_in.framework else "",
-            )
-        )
-    return findings
+    return findings + [_not_found(absence, environment) for absence in distinct]
+
+
+def _not_found(absence: Absence, environment: Environment) -> Finding:
+    name, stand_in = absence.name, absence.stand_in
+    if stand_in:
+        case = f"not-found.{absence.reason}"
+    elif name == _CUDA_DRIVER:
+        case = "not-found.driver"
+    else:
+        case = "not-found.cuda" if _CUDA_LIBRARY.match(name) else "not-found"
+    stem = f"{name.partition('.so')[0]}.so."
+    return Finding(
+        case,
+        name,
+        absence.user.path,
+        holder=stand_in.path if stand_in else "",
+        others=absence.searched,
+        detail=", ".join(other for other in environment.cache if other.startswith(stem) and other != name),
+        framework=stand_in.framework.name if stand_in and stand_in.framework else "",
+    )
 
 
 def _old_libraries(module: Module) -> Iterator[tuple[str, Finding]]:

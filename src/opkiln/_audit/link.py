@@ -60,9 +60,9 @@ def _as_symbols(reported: Sequence[str], holders: Sequence[Holder]) -> dict[str,
     left, found = {_comparable(name): name for name in reported}, {}
     for holder in holders:
         for item in holder.file.imports() if left and isinstance(holder.file, ElfFile) else ():
-            spellings = (item.name, _comparable(names.readable(item.name)))
-            if any([left.pop(spelling, None) for spelling in spellings]):  # noqa: C419
+            if spellings := left.keys() & {item.name, _comparable(names.readable(item.name))}:
                 found[item.name] = holder.label
+                left = {spelling: name for spelling, name in left.items() if spelling not in spellings}
     # Archive members and bitcode show no imports, but a name that was left as it is needs no mapping.
     return found | {name: "an input of the link" for name in left.values() if name.isidentifier()}
 

@@ -25,13 +25,8 @@ class Module:
     def __init__(
         self, file: ElfFile, parent: Module | None, framework: Installed | None, loaded: bool
     ) -> None:
-        self.file, self.path, self.parent, self.framework, self.loaded = (
-            file,
-            file.path,
-            parent,
-            framework,
-            loaded,
-        )
+        self.file, self.path = file, file.path
+        self.parent, self.framework, self.loaded = parent, framework, loaded
         self.needs: dict[str, Module] = {}
 
 
@@ -83,17 +78,17 @@ class Scope:
         if "/" in name:
             return self._open(search.expand(name, user.path), user)
         found = self._by_name.get(name) or self._already_loaded(name)
-        found = found or self._first(dependency_near(user.path, name), user)
-        if not found:
-            folders = [folder for framework in self._imported for folder in framework.folders]
-            found = self._first([f"{folder}/{name}" for folder in folders], user)
-        for _, folder in [] if found else self._places(user):
-            paths = self._environment.cache.get(name, []) if folder == search.CACHE else [f"{folder}/{name}"]
-            if found := self._first(paths, user):
-                break
-        if found:
+        if found := found or self._first(self._candidates(name, user), user):
             self._by_name[name] = found
         return found
+
+    def _candidates(self, name: str, user: Module) -> Iterator[str]:
+        yield from dependency_near(user.path, name)
+        yield from (f"{folder}/{name}" for framework in self._imported for folder in framework.folders)
+        for _, folder in self._places(user):
+            yield from (
+                self._environment.cache.get(name, []) if folder == search.CACHE else [f"{folder}/{name}"]
+            )
 
     def _already_loaded(self, name: str) -> Module | None:
         stem = name.partition(".so")[0]
@@ -136,13 +131,15 @@ class Scope:
             "late": environment.later_library_path(),
             "elsewhere": environment.prefix_folders(),
         }
-        stand_in, reason = None, ""
-        for reason, folders in elsewhere.items():  # noqa: B007
-            if stand_in := self._first([f"{folder}/{file_name}" for folder in folders], user):
-                break
+        copies = (
+            (copy, reason)
+            for reason, folders in elsewhere.items()
+            if (copy := self._first([f"{folder}/{file_name}" for folder in folders], user))
+        )
+        stand_in, reason = next(copies, (None, ""))
         places = [("", os.path.dirname(name))] if "/" in name else self._places(user)
         searched = dict.fromkeys(f"{folder} ({origin})" if origin else folder for origin, folder in places)
-        self.absences.append(Absence(name, user, tuple(searched), stand_in, reason if stand_in else ""))
+        self.absences.append(Absence(name, user, tuple(searched), stand_in, reason))
         return stand_in
 
     def _first(self, paths: Iterable[str], user: Module) -> Module | None:

@@ -156,10 +156,9 @@ def _not_linked(
 ) -> Finding | None:
     if not path:
         return None
+    soname = _library_name(path, environment)
     for holder in holders:
-        if not holder.own and _library_name(holder.file.path, environment) == _library_name(
-            path, environment
-        ):
+        if not holder.own and _library_name(holder.file.path, environment) == soname:
             return _found(blank, "shadowed", holder, [path])
     framework, name = environment.framework_of(path), os.path.basename(path)
     short = re.fullmatch(r"lib(.+?)\.so.*", name)
@@ -197,9 +196,8 @@ def _by_relatives(blank: Finding, holders: Sequence[Holder]) -> Finding | None:
         and names.parse(other).plain == wanted.plain
     ]
     for holder, other in relatives:
-        if names.parse(other).neutral == wanted.neutral and names.has_new_abi(other) != names.has_new_abi(
-            symbol
-        ):
+        has_other_abi = names.has_new_abi(other) != names.has_new_abi(symbol)
+        if has_other_abi and names.parse(other).neutral == wanted.neutral:
             return _found(blank, "abi.new" if names.has_new_abi(symbol) else "abi.old", holder, [other])
     # The variants of one constructor differ only in their mangling.
     relatives = [pair for pair in relatives if names.parse(pair[1]).neutral != wanted.neutral]

@@ -16,9 +16,9 @@ from opkiln._audit import library
 from opkiln._audit.environment import LIBRARY_NAME, Environment
 from opkiln._audit.findings import AuditError, Finding, Report
 from opkiln._audit.scope import Unpacked
-from opkiln._host.elf import ElfError, ElfFile
+from opkiln._host.elf import BrokenElfError, ElfError, ElfFile
 
-SIZE_LIMIT = 4 * 2**30
+_SIZE_LIMIT = 4 * 2**30
 """Of the wheel, and of its libraries once unpacked."""
 _INSTALLED_AT_THE_TOP = re.compile(r"^[^/]+\.data/(platlib|purelib)/")
 
@@ -88,9 +88,9 @@ def _unpack(path: str, root: str) -> list[str]:
 
 
 def _require_within_limit(path: str, size: int, verb: str) -> None:
-    if size > SIZE_LIMIT:
+    if size > _SIZE_LIMIT:
         raise AuditError(
-            f"{path} {verb} {size / 2**30:.1f} GiB, past the limit of {SIZE_LIMIT // 2**30} GiB. "
+            f"{path} {verb} {size / 2**30:.1f} GiB, past the limit of {_SIZE_LIMIT // 2**30} GiB. "
             "Unpack it yourself, and audit its libraries one by one."
         )
 
@@ -105,9 +105,9 @@ def _native(path: str, root: str, members: Sequence[str]) -> list[str]:
                     foreign.append(member)
                 elif file.is_library():
                     native.append(member)
-        except ElfError as error:
-            if str(error).endswith(("truncated", "damaged")):
-                raise library.unreadable(_label(path, root, member), error) from None
+        except BrokenElfError as error:
+            raise library.unreadable(_label(path, root, member), error) from None
+        except ElfError:
             foreign.append(member)
     if foreign and not native:
         library.require_library(foreign[0], _label(path, root, foreign[0]))

@@ -239,7 +239,7 @@ _WORDS = {
 }
 
 
-def words_for(finding: Finding) -> Words:
+def _words_for(finding: Finding) -> Words:
     template = _WORDS[finding.case]
     fields = finding._asdict() | {
         "others": ", ".join(finding.others),
@@ -259,7 +259,7 @@ def words_for(finding: Finding) -> Words:
 
 
 def as_data(finding: Finding) -> dict[str, object]:
-    words = words_for(finding)
+    words = _words_for(finding)
     return {
         "verdict": finding.verdict,
         "subject": finding.subject,
@@ -274,7 +274,7 @@ def lines(findings: Sequence[Finding], about: str = "", label: str = "") -> list
     """Findings of one cause share their verdict and remedy. The user is named unless the text is `about` it."""
     groups: dict[tuple[str, str], list[str]] = {}
     for finding in findings:
-        summary, evidence, remedy = words_for(finding)
+        summary, evidence, remedy = _words_for(finding)
         user = "" if finding.user == about else f"  [{finding.user}]"
         group = groups.setdefault((summary, remedy), [])
         group += [f"  {names.readable(finding.subject)}{user}", *(f"    {line}" for line in evidence)]

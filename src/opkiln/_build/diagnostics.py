@@ -15,7 +15,7 @@ from opkiln._build.runner import Outcome
 from opkiln._cache import digest
 from opkiln._cache.publish import add_to_tally
 from opkiln._cache.store import Store
-from opkiln._errors import BuildError
+from opkiln._errors import BuildError, repeatable_error
 
 # gcc and clang write `file:1:2:`, the assembler `file:1:`, nvcc `file(1):`.
 _PLACE = r"(?P<file>\S.*?)(?::(?P<line>\d+)(?::\d+)?|\((?P<paren_line>\d+)\))"
@@ -89,9 +89,7 @@ def build_error(
         log = os.fsencode(f"{command}\n{outcome.output}")
         message += f"\n  full log: {store.write_file('logs', digest.of_bytes(log) + '.log', log)}"
         add_to_tally(store, len(log))
-    failure = BuildError(message)
-    failure._repeatable = repeatable
-    return failure
+    return repeatable_error(message) if repeatable else BuildError(message)
 
 
 def storage_error(name: str, store: Store, error: OSError) -> BuildError:

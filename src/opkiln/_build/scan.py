@@ -12,6 +12,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from opkiln._host.search import located
+
 _COMMENT_OR_LITERAL = re.compile(
     r"""(?P<include>\#[ \t]*include[ \t]*<[^>\n]*>)|//[^\n]*|/\*.*?\*/|\bR"(?P<mark>\w*)\(.*?\)(?P=mark)"
         |(?P<literal>"(?:\\.|[^"\\\n])*"|(?<!\w)'(?:\\.|[^'\\\n])*')""",
@@ -60,10 +62,10 @@ class File:
 
     def guard(self) -> str | None:
         first = [statement for statement in self.statements[:3] if statement.directive != "pragma"][:2]
-        guarded = [directive for directive, _ in first] == ["ifndef", "define"] and first[0].text == first[
-            1
-        ].text
-        return first[0].text if guarded and self.statements[-1].directive == "endif" else None
+        if [directive for directive, _ in first] != ["ifndef", "define"]:
+            return None
+        tested, defined = first
+        return tested.text if tested.text == defined.text and self.statements[-1].directive == "endif" else None
 
 
 class Scanner:
@@ -89,12 +91,13 @@ class Scanner:
         return next(filter(os.path.isfile, paths), None)
 
     def closure(self, starts: Iterable[str]) -> list[str]:
-        found = {_identity(path): path for path in starts}
+        # A link to a header is a file of its own, since it can be pointed elsewhere.
+        found = {located(path): path for path in starts}
         pending = list(found.values())
         while pending:
             includer = pending.pop()
             for text in self.includes(includer):
-                if (path := self.find(includer, text)) and (real := _identity(path)) not in found:
+                if (path := self.find(includer, text)) and (real := located(path)) not in found:
                     found[real] = path
                     pending.append(path)
         return list(found.values())
@@ -116,11 +119,6 @@ def without_comments(text: str) -> str:
 def header_name(text: str) -> str | None:
     match = _HEADER.match(text)
     return match[2] if match else None
-
-
-def _identity(path: str) -> str:
-    """A link to a header is a file of its own, since it can be pointed elsewhere."""
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def _without_strings(line: re.Match[str]) -> str:

@@ -70,6 +70,8 @@ def _lines(entry: dict[str, Any]) -> Iterator[str]:
         yield f"{entry['name']}: would be compiled"
     yield from (f"  {line}" for reason in entry["reasons"] for line in reason.splitlines())
     for title, key in (("turned down", "turned_down"), ("since the last build", "changes")):
-        yield from [f"  {title}:", *(f"    {line}" for line in entry[key])] if entry[key] else []
+        if entry[key]:
+            yield f"  {title}:"
+            yield from (f"    {line}" for line in entry[key])
     if entry["changes"] is None:
         yield "  this cache has seen no build of it from this folder"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Collection
 
 from opkiln._host import machine
@@ -71,6 +72,6 @@ def identity() -> list[str]:
 @functools.cache
 def _cpuinfo() -> dict[str, str]:
     with open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
-        first_processor = iter(file.readline, "\n")
-        pairs = (line.partition(":") for line, _ in zip(first_processor, range(64), strict=False))
+        first_processor = itertools.takewhile(str.strip, file)
+        pairs = (line.partition(":") for line in first_processor)
         return {key.strip(): value.strip() for key, _, value in pairs}

@@ -18,6 +18,10 @@ _GNU_HASH, _VERDEF, _VERNEED, _VERSYM = 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE, 0x6F
 _NEEDED, _SONAME, _RPATH, _RUNPATH, _FLAGS_1 = 1, 14, 15, 29, 0x6FFFFFFB
 _NO_DEFAULT_FOLDERS, _POSITION_INDEPENDENT_PROGRAM = 0x800, 0x8000000
 _OLD_VERSION = 0x8000
+_OBJECT_FILE, _SHARED_FILE = 1, 3
+_LOCAL, _WEAK = 0, 2
+_FUNCTION, _SOURCE_FILE, _INDIRECT_FUNCTION = 2, 4, 10
+_INTERNAL, _HIDDEN = 1, 2
 _SYMBOL = struct.Struct("<IBBH16x")
 _WORD = struct.Struct("<I")
 # Up to this many names, a scan of the strings for each is faster than one walk over all symbols.
@@ -27,6 +31,10 @@ _MACHINES = {62: "x86_64", 183: "aarch64", 21: "ppc64le", 243: "riscv64"}
 
 class ElfError(ValueError):
     """Completes the sentence "FILE ..."."""
+
+
+class BrokenElfError(ElfError):
+    """The file is of the right kind, but truncated or damaged."""
 
 
 class Symbol(NamedTuple):
@@ -57,7 +65,6 @@ class _Section(NamedTuple):
     offset: int
     size: int
     link: int
-    info: int
 
 
 class ElfFile:
@@ -70,14 +77,14 @@ class ElfFile:
             if header[4:6] != b"\x02\x01":
                 raise ElfError("is not for a 64-bit little-endian machine")
             if len(header) < 64:
-                raise ElfError("is truncated")
+                raise BrokenElfError("is truncated")
             self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._type, code, segments, table, segment_count, count = struct.unpack("<16xHH12xQQ8xH2xH2x", header)
         self.machine = _MACHINES.get(code, f"machine {code}")
         if table and not count:  # too many for the header's field
             (count,) = struct.unpack("<32xQ", self._bytes(table, 40))
         rows = self._bytes(table, count * 64)
-        self._sections = [_Section(*row) for row in struct.iter_unpack("<4xI16xQQII16x", rows)]
+        self._sections = [_Section(*row) for row in struct.iter_unpack("<4xI16xQQI20x", rows)]
         if not self._sections:
             self._sections = self._sections_from_segments(self._bytes(segments, segment_count * 56))
 
@@ -111,7 +118,8 @@ class ElfFile:
 
     def is_library(self) -> bool:
         """False for a program and for an object file."""
-        return self._type == 3 and bool(self._dynamic) and not self._has_flag(_POSITION_INDEPENDENT_PROGRAM)
+        is_program = self._has_flag(_POSITION_INDEPENDENT_PROGRAM)
+        return self._type == _SHARED_FILE and bool(self._dynamic) and not is_program
 
     def is_stripped(self) -> bool:
         return not self._of_kind(_SYMTAB)
@@ -121,9 +129,9 @@ class ElfFile:
 
     def source_name(self) -> str | None:
         """What an object file was compiled from."""
-        for table in self._of_kind(_SYMTAB) if self._type == 1 else ():
+        for table in self._of_kind(_SYMTAB) if self._type == _OBJECT_FILE else ():
             for name, info, _, _ in self._rows(table, _SYMBOL.format):
-                if info & 15 == 4:
+                if info & 15 == _SOURCE_FILE:
                     return self._string(table, name)
         return None
 
@@ -221,7 +229,7 @@ class ElfFile:
                     entries.append((table, index))
                 index = 0 if other & 1 else index + 1
         except struct.error:
-            raise ElfError("is damaged") from None
+            raise BrokenElfError("is damaged") from None
         return entries
 
     @cached_property
@@ -318,13 +326,13 @@ class ElfFile:
         """The dynamic linker needs no section table, so some tools strip it."""
         segments = list(struct.iter_unpack("<I4xQQ8xQ16x", rows))
         if any(offset + size > len(self._data) for _, offset, _, size in segments):
-            raise ElfError("is truncated")
-        dynamic = [_Section(_DYNAMIC, offset, size, 0, 0) for kind, offset, _, size in segments if kind == 2]
+            raise BrokenElfError("is truncated")
+        dynamic = [_Section(_DYNAMIC, offset, size, 0) for kind, offset, _, size in segments if kind == 2]
         tags = {tag: value for section in dynamic for tag, value in self._rows(section, "<qQ")}
 
         def at(kind: int, tag: int, size: int = 0, link: int = 0) -> list[_Section]:
             return [
-                _Section(kind, offset + tags[tag] - address, size, link, 0)
+                _Section(kind, offset + tags[tag] - address, size, link)
                 for segment, offset, address, length in segments
                 if segment == 1 and 0 <= tags.get(tag, -1) - address < length
             ][:1]
@@ -361,26 +369,26 @@ class ElfFile:
     def _strings_of(self, user: _Section) -> _Section:
         strings = self._sections[user.link] if user.link < len(self._sections) else None
         if not strings or strings.offset + strings.size > len(self._data):
-            raise ElfError("is damaged")
+            raise BrokenElfError("is damaged")
         return strings
 
     def _string(self, user: _Section, offset: int) -> str:
         strings = self._strings_of(user)
         if offset > strings.size:
-            raise ElfError("is damaged")
+            raise BrokenElfError("is damaged")
         start = strings.offset + offset
         return os.fsdecode(self._data[start : self._data.find(b"\0", start)])
 
     def _bytes(self, offset: int, size: int) -> bytes:
         if offset < 0 or offset + size > len(self._data):
-            raise ElfError("is truncated")
+            raise BrokenElfError("is truncated")
         return self._data[offset : offset + size]
 
 
 def _make_symbol(name: str, info: int, other: int, section: int) -> Symbol:
-    return Symbol(
-        name, section != 0, info >> 4 == 0, info >> 4 == 2, other & 3 in (1, 2), info & 15 in (2, 10)
-    )
+    binding, kind = divmod(info, 16)
+    is_hidden, is_function = other & 3 in (_INTERNAL, _HIDDEN), kind in (_FUNCTION, _INDIRECT_FUNCTION)
+    return Symbol(name, section != 0, binding == _LOCAL, binding == _WEAK, is_hidden, is_function)
 
 
 def _positions(column: bytes, value: bytes) -> Iterator[int]:

@@ -6,6 +6,7 @@ import ctypes
 import os
 
 _REHEARSAL_SECONDS = 20
+_PR_SET_DUMPABLE = 4
 
 
 def open_library(path: str) -> ctypes.CDLL:
@@ -50,7 +51,7 @@ def fatal_output(path: str) -> str | None:
         child = libc.fork()
         if child == 0:
             try:
-                libc.prctl(4, 0)  # PR_SET_DUMPABLE: leave no core file
+                libc.prctl(_PR_SET_DUMPABLE, 0)  # leave no core file
                 for number in (signal.SIGALRM, signal.SIGABRT):
                     libc.signal(number, None)
                 libc.alarm(_REHEARSAL_SECONDS)

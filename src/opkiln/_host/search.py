@@ -44,7 +44,7 @@ def default_folders() -> list[str]:
 
 
 def located(path: str) -> str:
-    """Absolute, but with a link to the file left as it is, since $ORIGIN is the folder of the link."""
+    """With every link resolved but the file's own: for a linked library, $ORIGIN is the folder of the link."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 

@@ -15,7 +15,7 @@ from opkiln._spec.targets import gpu_codes, split_code
 from opkiln._toolchain.toolkit import find_toolkit
 
 # Between them these run on every GPU from Turing on; the last also as PTX, for GPUs to come.
-DEFAULT_CODES = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
+_DEFAULT_CODES = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
 _CHOOSES_ARCHITECTURE = re.compile(r"--?(gencode|generate-code|arch|gpu-architecture)(=|$)")
 
 
@@ -45,7 +45,7 @@ class Cuda:
             () if self._request.for_wheel else sorted({major * 10 + minor for major, minor in gpu.visible()})
         )
         if not self.listed and not visible:
-            machine_code = [code for code in DEFAULT_CODES if int(code[3:]) in offered]
+            machine_code = [code for code in _DEFAULT_CODES if int(code[3:]) in offered]
             codes = (*machine_code, machine_code[-1].replace("sm", "compute"))
             reason = "is going into a wheel" if self._request.for_wheel else "sees no GPU"
             warn_once(

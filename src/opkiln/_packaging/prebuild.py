@@ -88,9 +88,8 @@ def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], i
         "record": record,
     }
     # One name for each kind of machine served, so that a newer build replaces an older one.
-    parts = [f"{name}{value.lstrip('>=')}" for name, value in record["facts"].items()] + [
-        *job.request.cpu_variants
-    ]
+    parts = [f"{name}{value.lstrip('>=')}" for name, value in record["facts"].items()]
+    parts += job.request.cpu_variants
     audience = digest.of_value(
         [record["facts"], record["machine"], record["python"], record["cpu"], record["cuda"]]
     )

@@ -32,10 +32,10 @@ def with_paths_mapped(flags: Iterable[str], mapping: Callable[[str], str]) -> li
     for option, value in split_options(flags, options):
         if option == "-Xlinker":
             words += [option, value]
+        elif option:
+            words += [option, mapping(value)]
         else:
-            words += (
-                [option, mapping(value)] if option else [value if value.startswith("-") else mapping(value)]
-            )
+            words.append(value if value.startswith("-") else mapping(value))
     return words
 
 

@@ -14,6 +14,7 @@ from opkiln._toolchain.compiler import Compiler, run_probe
 from opkiln._toolchain.flags import INCLUDE_OPTIONS, split_options, values_of
 
 _STEPS = ("bin/cudafe++", "bin/ptxas", "bin/fatbinary", "bin/nvlink", "nvvm/bin/cicc")
+# A family's version macro; host_config.h's test of it; how far the number there is above the newest allowed.
 _HOST_LIMITS = {
     "gcc": (r"__GNUC__ (\d+)", r"#if __GNUC__ > (\d+)\n", 0),
     "clang": (r"__clang_major__ (\d+)", r"#if \(__clang_major__ >= (\d+)\)", 1),

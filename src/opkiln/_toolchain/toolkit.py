@@ -37,10 +37,9 @@ class Place(NamedTuple):
         return os.path.dirname(os.path.dirname(os.path.realpath(path)))
 
     def version(self) -> str | None:
-        home = self.home()
-        for folder in (
-            ("include", "targets/x86_64-linux/include", "targets/sbsa-linux/include") if home else ()
-        ):
+        if not (home := self.home()):
+            return None
+        for folder in ("include", "targets/x86_64-linux/include", "targets/sbsa-linux/include"):
             try:
                 with open(f"{home}/{folder}/cuda_runtime_api.h", "rb") as file:
                     found = re.search(rb"#define CUDART_VERSION +(\d+)", file.read(20_000))
@@ -72,11 +71,12 @@ def find_toolkit(framework: str, wanted: str | None) -> tuple[Command, str | Non
     mismatch = None
     for place in places():
         if not place.nvcc:
-            complaints += [f"{place.source} is {place.sought}, but there is no nvcc there."] * place.explicit
+            if place.explicit:
+                complaints.append(f"{place.source} is {place.sought}, but there is no nvcc there.")
             continue
         version = place.version() if wanted else None
         if wanted and version and version.partition(".")[0] != wanted.partition(".")[0]:
-            mismatch = mismatch or (place, mismatch_message(place.nvcc, version, framework, wanted))
+            mismatch = mismatch or mismatch_message(place.nvcc, version, framework, wanted)
             if place.explicit:
                 break
             continue
@@ -88,9 +88,8 @@ def find_toolkit(framework: str, wanted: str | None) -> tuple[Command, str | Non
         "no CUDA toolkit was found in CUDACXX, CUDA_HOME, NVIDIA's pip wheels, conda, the PATH or "
         f"{USUAL_HOME}. Install one (opkiln's `cuda` extra is the quickest), or set CUDA_HOME."
     )
-    return Command(
-        "CUDACXX", (), None, None, (), " ".join([*complaints, mismatch[1] if mismatch else absent])
-    ), None
+    obstacle = " ".join([*complaints, mismatch or absent])
+    return Command("CUDACXX", launcher=(), asked=None, program=None, arguments=(), obstacle=obstacle), None
 
 
 def mismatch_message(nvcc: str, version: str, framework: str, wanted: str) -> str:

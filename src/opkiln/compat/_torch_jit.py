@@ -55,7 +55,7 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
     )
 
     def arguments(flags: Iterable[str] | None) -> tuple[str, ...]:
-        words = split_flags(name, flags)
+        words = _split_flags(name, flags)
         if not directory:
             return words
         return tuple(with_paths_mapped(words, lambda path: _within(directory, path)))
@@ -71,7 +71,7 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         cudaflags=(
             *(("-I", directory) if texts and directory else ()),
             *(_host_compiler() if has_cuda else ()),
-            *split_flags(name, options.cudaflags),
+            *_split_flags(name, options.cudaflags),
         ),
         ldflags=arguments(options.ldflags),
         cuda="required" if options.with_cuda else None,
@@ -80,7 +80,7 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
     )
 
 
-def split_flags(name: str, flags: Iterable[str] | None) -> tuple[str, ...]:
+def _split_flags(name: str, flags: Iterable[str] | None) -> tuple[str, ...]:
     """torch hands its flags to a shell, so one item may hold several, or quotes. Nothing is expanded here."""
     text = flags if isinstance(flags, str) else " ".join(map(os.fspath, flags or ()))
     try:

@@ -91,24 +91,24 @@ def what_scripts_asked(
         own = call["file"].endswith("/CMakeLists.txt")
         starts = [os.path.dirname(call["file"])] if own else folders
         words = [word for argument in call["args"] for word in argument.split(";") if word]
-        command, first = call["cmd"].lower(), words[:1] or [""]
-
-        def paths(names: Sequence[str], starts: Sequence[str] = starts) -> list[str]:
-            return [os.path.normpath(os.path.join(start, name)) for start in starts for name in names]
-
-        if command == "file" and first[0] in _READING:
-            files += paths(words[1:2])
-        elif command == "file" and first[0] in ("GLOB", "GLOB_RECURSE"):
-            for pattern in paths(_patterns(words[2:])):
+        command, mode = call["cmd"].lower(), words[0] if words else ""
+        if command == "file" and mode in _READING:
+            files += _paths(starts, words[1:2])
+        elif command == "file" and mode in ("GLOB", "GLOB_RECURSE"):
+            for pattern in _paths(starts, _patterns(words[2:])):
                 folder, name = os.path.split(pattern)
-                queries.append(("glob", pattern if first[0] == "GLOB" else f"{folder}/**/{name}"))
+                queries.append(("glob", pattern if mode == "GLOB" else f"{folder}/**/{name}"))
         elif command == "aux_source_directory":
-            queries += [("glob", f"{folder}/*.c*") for folder in paths(first)]
+            queries += [("glob", f"{folder}/*.c*") for folder in _paths(starts, words[:1])]
         elif command in ("if", "elseif"):
             probed += [word for before, word in itertools.pairwise(words) if before == "EXISTS"]
         elif command == "include" and "OPTIONAL" in words:
-            probed += paths(first)
+            probed += _paths(starts, words[:1])
     return files, [path for path in probed if os.path.isabs(path)], queries
+
+
+def _paths(starts: Sequence[str], names: Sequence[str]) -> list[str]:
+    return [os.path.normpath(os.path.join(start, name)) for start in starts for name in names]
 
 
 def _patterns(words: Sequence[str]) -> list[str]:

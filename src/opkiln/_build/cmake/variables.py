@@ -13,6 +13,7 @@ from opkiln._build import plan
 from opkiln._build.requirements import cmake_tool
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
+from opkiln._spec.targets import split_code
 from opkiln._toolchain import nvcc
 
 _CMAKE_NAMES = {"c": "C", "c++": "CXX"}
@@ -73,18 +74,18 @@ def flag_environment(shop: Workshop, tree: str) -> dict[str, str]:
 def _cuda_variables(shop: Workshop) -> dict[str, str]:
     if not shop.toolkit:
         return {"OPKILN_WITH_CUDA": "OFF"}
-    parts = [(code.startswith("compute"), code.partition("_")[2]) for code in shop.codes]
+    for_cmake, for_torch = [], []
+    for is_ptx, (major, minor), suffix in map(split_code, shop.codes):
+        for_cmake.append(f"{major}{minor}{suffix}-{'virtual' if is_ptx else 'real'}")
+        for_torch.append(f"{major}.{minor}{suffix}{'+PTX' if is_ptx else ''}")
     return {
         "OPKILN_WITH_CUDA": "ON",
         "CMAKE_CUDA_COMPILER": shop.compilers["cuda"].words[0],
         "CMAKE_CUDA_HOST_COMPILER": shop.compilers["c++"].words[0],
-        "CMAKE_CUDA_ARCHITECTURES": ";".join(f"{n}-{'virtual' if is_ptx else 'real'}" for is_ptx, n in parts)
-        or "OFF",
+        "CMAKE_CUDA_ARCHITECTURES": ";".join(for_cmake) or "OFF",
         "CUDAToolkit_ROOT": shop.toolkit.home,
         # torch's CMake files heed this one alone.
-        "TORCH_CUDA_ARCH_LIST": " ".join(
-            re.sub(r"\d[af]?$", r".\g<0>", n) + "+PTX" * is_ptx for is_ptx, n in parts
-        ),
+        "TORCH_CUDA_ARCH_LIST": " ".join(for_torch),
     }
 
 

@@ -127,20 +127,26 @@ class Adapter(Framework):
 
 def _require_free(library: Library, setting: Setting, known: Collection[str]) -> None:
     operators = library.record["contents"]["operators"]
-    if operators is None and linker.fatal_output(library.path) is not None:
-        operators = _named_in(library, known) or ["(its name was stripped)"]
-    for name in operators or ():
-        if name in known or library.record["contents"]["operators"] is None:
-            raise LoadError(
-                f"it registers {_claim(name)}, which {setting.owner_of(_claim(name)) or 'Paddle or other code'} "
-                "has registered in this process, and Paddle would abort. "
-                "Load only one of the two, or rename the operator. After an edit, restart the process."
-            )
+    if operators is not None:
+        taken = [name for name in operators if name in known]
+    elif linker.fatal_output(library.path) is not None:
+        taken = _named_in(library, known) or ["(its name was stripped)"]
+    else:
+        taken = []
+    if taken:
+        claim = _claim(taken[0])
+        raise LoadError(
+            f"it registers {claim}, which {setting.owner_of(claim) or 'Paddle or other code'} "
+            "has registered in this process, and Paddle would abort. "
+            "Load only one of the two, or rename the operator. After an edit, restart the process."
+        )
 
 
 def _named_in(library: Library, known: Collection[str]) -> list[str]:
     """The registered custom operators whose names are in a stripped library."""
     from paddle.base import core
+
+    from opkiln._host.literals import Literals
 
     def is_custom(name: str) -> bool:
         try:
@@ -149,10 +155,8 @@ def _named_in(library: Library, known: Collection[str]) -> list[str]:
             return False
         return True
 
-    with open(library.path, "rb") as file:
-        data = file.read()
-    # The compiler stores a short string in pieces of eight bytes.
-    return [name for name in known if name.encode()[:8] in data and is_custom(name)]
+    literals = Literals(library.path)
+    return [name for name in known if literals.has_start_of(name) and is_custom(name)]
 
 
 def _claim(name: str) -> str:

@@ -14,8 +14,9 @@ from opkiln._variants import Library
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
 
-_STATIC = r"L(\d+)((?:STABLE_)?TORCH_LIBRARY(_FRAGMENT|_IMPL)?_static_init_.*)"
+_BLOCK = r"L(?P<length>\d+)(?P<rest>(?:STABLE_)?TORCH_LIBRARY(?P<kind>_FRAGMENT|_IMPL)?_static_init_.*)"
 _REGISTERING_CALLS = ("_ZN5torch7LibraryC", "_ZN3c1017RegisterOperators", "aoti_torch_library_init")
+_TORCHS_NAMESPACES = ("aten", "prim", "prims")
 _UNKNOWN = "operators of the dispatcher"
 
 
@@ -28,13 +29,14 @@ def registrations(binary: Binary) -> dict[str, Any] | None:
     foreseeable = binary.macros is not None and not any("RegisterOperators" in call for call in calls)
     for symbol in binary.static:
         # In a C++ namespace the mangled name has a prefix and a suffix.
-        if "_static_init_" in symbol.name and (match := re.search(_STATIC, symbol.name)):
-            name = match[2][: int(match[1])].partition("_static_init_")[2]
-            name = name.rpartition("_")[0] if match[3] else name
+        if "_static_init_" in symbol.name and (match := re.search(_BLOCK, symbol.name)):
+            name = match["rest"][: int(match["length"])].partition("_static_init_")[2]
+            if match["kind"]:  # there may be many such blocks, so a counter follows
+                name = name.rpartition("_")[0]
             # The symbol has the name as it was typed, and torch gets it with macros expanded.
             expanded = (binary.macros or {}).get(name, name)
             foreseeable &= expanded is not None and expanded not in (binary.macros or ())
-            found[match[3]].add(expanded or name)
+            found[match["kind"]].add(expanded or name)
     return {
         "owned": sorted(found[None]),
         "shared": sorted(found["_FRAGMENT"]),
@@ -79,18 +81,17 @@ def _learn(library: Library, operators: list[str]) -> dict[str, list[str]]:
     blocks = library.record["contents"]["dispatcher"]
     owned = blocks["owned"]
     if not blocks["foreseeable"]:
+        from opkiln._host.literals import Literals
+
         # A library has the name of the file in which it claims a namespace, since torch is told it.
-        data = _contents_of(library)
-        places = {name: _claimed_at(name) for name in {*owned, *(o.partition("::")[0] for o in operators)}}
+        literals = Literals(library.path)
+        namespaces = {*owned, *(operator.partition("::")[0] for operator in operators)}
         owned = [
-            name for name, place in places.items() if place and place.rpartition(":")[0].encode() in data
+            namespace
+            for namespace in namespaces
+            if (place := _claimed_at(namespace)) and literals.has_whole(place.rpartition(":")[0])
         ]
     return {"operators": operators, "owned": sorted(owned)}
-
-
-def _contents_of(library: Library) -> bytes:
-    with open(library.path, "rb") as file:
-        return file.read()
 
 
 def _discover(library: Library, setting: Setting) -> list[str]:
@@ -101,9 +102,8 @@ def _discover(library: Library, setting: Setting) -> list[str]:
     namespaces = {*blocks["owned"], *blocks["shared"]}
     may_clash = not blocks["foreseeable"] or any(_in_namespaces(before, namespaces))
     # A mistake in a schema aborts too, and only a library from a wheel has been past its author.
-    if (may_clash or library.origin != "prebuilt") and (
-        last_words := linker.fatal_output(library.path)
-    ) is not None:
+    needs_rehearsal = may_clash or library.origin != "prebuilt"
+    if needs_rehearsal and (last_words := linker.fatal_output(library.path)) is not None:
         if match := re.search(r"register the namespace (\w+)", last_words):
             _refuse(_namespace(match[1]), setting, _earlier_place(last_words))
         if match := re.search(r"register an operator \(([\w:.]+)", last_words):
@@ -117,17 +117,16 @@ def _discover(library: Library, setting: Setting) -> list[str]:
 
 def _adopted(library: Library) -> list[str]:
     """The operators of a library that something else loaded, known by their names in its file."""
-    blocks = library.record["contents"]["dispatcher"]
-    data = _contents_of(library)
+    from opkiln._host.literals import Literals
+
+    owned, literals = library.record["contents"]["dispatcher"]["owned"], Literals(library.path)
 
     def is_ours(operator: str) -> bool:
         namespace, _, name = operator.partition(".")[0].partition("::")
-        if namespace in ("aten", "prim", "prims") or namespace in blocks["owned"]:
-            return namespace in blocks["owned"]
-        # The compiler stores a short string in pieces of eight bytes.
-        return f"{namespace}::{name}".encode()[:8] in data or (
-            f"{namespace}\0".encode() in data and name.encode() in data
-        )
+        if namespace in (*owned, *_TORCHS_NAMESPACES):
+            return namespace in owned
+        is_named_apart = literals.has_whole(f"{namespace}\0") and literals.has_whole(name)
+        return is_named_apart or literals.has_start_of(f"{namespace}::{name}")
 
     return sorted(filter(is_ours, _all_operators()))
 
