@@ -112,6 +112,26 @@ def test_an_environment_variable_that_a_script_reads_is_an_input(project, sums, 
         assert sums.load().total() == 111 + value
 
 
+def test_what_a_script_copies_into_the_tree_is_an_input(project):
+    project.write(
+        "CMakeLists.txt",
+        """
+        cmake_minimum_required(VERSION 3.18)
+        project(copies NONE)
+        set(CMAKE_C_COMPILER_FORCED ON)
+        enable_language(C)
+        file(COPY a.c include DESTINATION .)
+        add_library(copies SHARED ${CMAKE_BINARY_DIR}/a.c)
+        """,
+    )
+    project.write("a.c", '#include "include/value.h"\nint answer(void) { return VALUE; }')
+    extension = project.extension("copies", cmake={"target": "copies"})
+
+    for value in (1, 2):
+        os.utime(project.write("include/value.h", f"#define VALUE {value}"), (1e9, 1e9))
+        assert extension.load().answer() == value
+
+
 def test_a_failed_build_leads_with_the_error_and_leaves_no_stale_object(project, sums):
     sums.load()
     project.write("helper/h.c", "int helper(void) { return 900; }")

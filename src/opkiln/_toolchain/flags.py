@@ -52,9 +52,22 @@ def named_files(flags: Iterable[str], cwd: str) -> list[str]:
             if path not in files and os.path.isfile(path):
                 files.append(path)
                 if piece.startswith("@"):
-                    with open(path, "rb") as file:
-                        pending += os.fsdecode(file.read()).split()
+                    pending += words_in_response_file(path)
     return files
+
+
+def words_in_response_file(path: str) -> list[str]:
+    """Quotes and backslashes keep a word together, as gcc has it."""
+    import shlex
+
+    with open(path, "rb") as file:
+        text = os.fsdecode(file.read())
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escapedquotes = True, "", lexer.quotes
+    try:
+        return list(lexer)
+    except ValueError:  # gcc lets the end of the file close a quote
+        return text.split()
 
 
 def mentions_native_cpu(flags: Iterable[str]) -> bool:

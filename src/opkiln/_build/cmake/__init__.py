@@ -17,6 +17,7 @@ from opkiln._build.requirements import cmake_tool
 from opkiln._build.runner import job_count
 from opkiln._build.workshop import Workshop
 from opkiln._cache.inputs import Inputs
+from opkiln._cache.observe import merge
 from opkiln._errors import BuildError, DeclarationError
 from opkiln._host.elf import ElfFile
 from opkiln._log import warn_once
@@ -55,17 +56,13 @@ def exported_commands(shop: Workshop, project: CMakeProject) -> list[dict[str, o
     source_dir = _source_dir(shop, project)
     with build_tree(shop, source_dir) as tree:
         _configure(shop, project, source_dir, tree)
-        tree.keep()
         entries = json.loads(Path(tree.folder, "compile_commands.json").read_bytes())
         for entry in entries:
-            words = shlex.split(entry.pop("command"))
-            expanded = (
-                shlex.split(os.fsdecode(Path(w[1:]).read_bytes())) if w.endswith(".rsp") else [w]
-                for w in words
-            )
-            entry["arguments"] = [
-                w for part in expanded for w in part if w not in plan.family_flags("gcc", "c++")
-            ]
+            words = []
+            for word in shlex.split(entry.pop("command")):
+                is_ours = word.startswith(f"@{tree.folder}/")
+                words += flags.words_in_response_file(word[1:]) if is_ours else [word]
+            entry["arguments"] = [word for word in words if word not in plan.family_flags("gcc", "c++")]
         return list(entries)
 
 
@@ -101,15 +98,26 @@ def _configure(shop: Workshop, project: CMakeProject, source_dir: str, tree: Tre
             f"the CMake project of {shop.job.request.name} does not use the option {name}. Check its spelling."
         )
     scripts = model.configure_inputs(tree.folder)
-    files, probed, queries = model.what_scripts_asked(trace, [path for path in scripts if shop.is_own(path)])
-    observer.read([*scripts, *filter(os.path.isfile, files)])
-    observer.sought(["/"], [path.lstrip("/") for path in probed if shop.job.anchors.abstract(path) != path])
-    observer.asked(
+    asked = model.what_scripts_asked(trace, [path for path in scripts if shop.is_own(path)])
+    observer.read([*scripts, *filter(os.path.isfile, asked.read)])
+    anchored = [path for path in asked.tested if shop.job.anchors.abstract(path) != path]
+    observer.sought(["/"], [path.lstrip("/") for path in anchored])
+    observer.asked(_anchored(shop, asked.queries))
+    copies = observer.sibling()
+    copied_folders = list(filter(os.path.isdir, asked.copied))
+    copies.asked(_anchored(shop, [("glob", f"{folder}/**") for folder in copied_folders]))
+    copies.read(filter(os.path.isfile, asked.copied))
+    copies.read(str(path) for folder in copied_folders for path in Path(folder).rglob("*") if path.is_file())
+    tree.note_copied(copies.inputs)
+    return None if observer.unsettled or copies.unsettled else merge([observer.inputs, copies.inputs])
+
+
+def _anchored(shop: Workshop, queries: Sequence[tuple[str, str]]) -> list[str]:
+    return [
         f"{kind} {shop.job.anchors.abstract(subject)}"
         for kind, subject in queries
         if not subject.startswith(tuple(shop.fixed))
-    )
-    return None if observer.unsettled else observer.inputs
+    ]
 
 
 def _collect(targets: Sequence[model.Target], folder: str) -> list[str]:

@@ -15,7 +15,7 @@ from opkiln._errors import BuildError, did_you_mean
 
 _LANGUAGES = {"C": "c", "CXX": "c++"}
 _LOADABLE = ("SHARED_LIBRARY", "MODULE_LIBRARY")
-_READING = ("READ", "STRINGS", "MD5", "SHA1", "SHA256", "SHA512", "SIZE", "COPY_FILE")
+_READING = re.compile(r"READ|STRINGS|MD5|SHA[\d_]+|SIZE|COPY_FILE")
 
 
 class Target(NamedTuple):
@@ -24,6 +24,17 @@ class Target(NamedTuple):
     include_dirs: list[str]
     flag_groups: list[tuple[str, str]]
     """Language and flags, for each set of files that is compiled alike."""
+
+
+class Asked(NamedTuple):
+    """What the scripts asked of the machine. The file API leaves it out."""
+
+    read: list[str]
+    copied: list[str]
+    """Files and folders."""
+    tested: list[str]
+    queries: list[tuple[str, str]]
+    """Globs and environment variables."""
 
 
 def ask(tree: str) -> None:
@@ -77,11 +88,8 @@ def configure_inputs(tree: str) -> list[str]:
     return list(dict.fromkeys(os.path.join(data["paths"]["source"], item["path"]) for item in inputs))
 
 
-def what_scripts_asked(
-    trace: str, scripts: Sequence[str]
-) -> tuple[list[str], list[str], list[tuple[str, str]]]:
-    """What the file API leaves out: files read, files tested for, and globs and environment variables."""
-    files, probed, queries = [], [], []
+def what_scripts_asked(trace: str, scripts: Sequence[str]) -> Asked:
+    read, copied, tested, queries = [], [], [], []
     for script in scripts:
         text = Path(script).read_text(encoding="utf-8", errors="replace")
         queries += [("variable", name) for name in re.findall(r"\bENV\{(\w+)\}", text)]
@@ -92,8 +100,10 @@ def what_scripts_asked(
         starts = [os.path.dirname(call["file"])] if own else folders
         words = [word for argument in call["args"] for word in argument.split(";") if word]
         command, mode = call["cmd"].lower(), words[0] if words else ""
-        if command == "file" and mode in _READING:
-            files += _paths(starts, words[1:2])
+        if command == "file" and _READING.fullmatch(mode):
+            read += _paths(starts, words[1:2])
+        elif command == "file" and mode in ("COPY", "INSTALL") and "DESTINATION" in words:
+            copied += _paths(starts, words[1 : words.index("DESTINATION")])
         elif command == "file" and mode in ("GLOB", "GLOB_RECURSE"):
             for pattern in _paths(starts, _patterns(words[2:])):
                 folder, name = os.path.split(pattern)
@@ -101,10 +111,10 @@ def what_scripts_asked(
         elif command == "aux_source_directory":
             queries += [("glob", f"{folder}/*.c*") for folder in _paths(starts, words[:1])]
         elif command in ("if", "elseif"):
-            probed += [word for before, word in itertools.pairwise(words) if before == "EXISTS"]
+            tested += [word for before, word in itertools.pairwise(words) if before == "EXISTS"]
         elif command == "include" and "OPTIONAL" in words:
-            probed += _paths(starts, words[:1])
-    return files, [path for path in probed if os.path.isabs(path)], queries
+            tested += _paths(starts, words[:1])
+    return Asked(read, copied, list(filter(os.path.isabs, tested)), queries)
 
 
 def _paths(starts: Sequence[str], names: Sequence[str]) -> list[str]:

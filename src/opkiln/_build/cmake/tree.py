@@ -20,6 +20,7 @@ from opkiln._cache.publish import WORK_PIN, add_to_tally
 from opkiln._cache.upkeep import size_of_tree
 
 _STATE = "opkiln-state.json"
+_COPIED = "<copied>"
 
 
 @contextlib.contextmanager
@@ -41,6 +42,14 @@ def build_tree(shop: Workshop, source_dir: str) -> Iterator[Tree]:
         add_to_tally(shop.store, size_of_tree(home) - before)
 
 
+def _read_state(tree: Path) -> dict[str, Inputs] | None:
+    try:
+        checksum, _, text = (tree / _STATE).read_bytes().partition(b" ")
+    except OSError:
+        return None
+    return dict(json.loads(text)) if checksum == digest.of_bytes(text).encode() else None
+
+
 class Tree:
     def __init__(self, shop: Workshop, home: str) -> None:
         self._shop = shop
@@ -49,12 +58,9 @@ class Tree:
         self.folder = os.path.join(home, os.urandom(4).hex())
         # A tree without a state was left in mid-build, and the dead builder's compilers may still write to it.
         for old in filter(Path.is_dir, Path(home).iterdir()):
-            try:
-                checksum, _, text = (old / _STATE).read_bytes().partition(b" ")
-            except OSError:
-                checksum = text = b""
-            if not shop.force and checksum == digest.of_bytes(text).encode():
-                self.folder, self._state = str(old), json.loads(text)
+            state = None if shop.force else _read_state(old)
+            if state is not None and not self._has_stale_copies(state):
+                self.folder, self._state = str(old), state
             else:
                 shutil.rmtree(old, ignore_errors=True)
         os.makedirs(self.folder, exist_ok=True)
@@ -81,10 +87,18 @@ class Tree:
             raise shop.error(f"making the CMake target {target}", outcome)
         return [None if seen.unsettled else seen.inputs for seen in made.values()], objects
 
+    def note_copied(self, originals: Inputs) -> None:
+        """What file(COPY) has put in the tree. It goes by file times, so after a change the tree is given up."""
+        self._state[_COPIED] = originals
+        self.keep()
+
     def keep(self) -> None:
         """Marks the tree as fit to be used again."""
         text = json.dumps(self._state).encode()
         Path(self.folder, _STATE).write_bytes(digest.of_bytes(text).encode() + b" " + text)
+
+    def _has_stale_copies(self, state: dict[str, Inputs]) -> bool:
+        return _COPIED in state and any(Checker(self._shop.job.anchors).changes(state[_COPIED]))
 
     def _remove_stale_outputs(self) -> None:
         checker = Checker(self._shop.job.anchors)
