@@ -8,8 +8,10 @@ import subprocess
 import pytest
 
 import opkiln
+from opkiln._spec.request import Request
 from opkiln.compat import torch as compat
-from tests.support import python_module, write
+from opkiln.compat._torch_jit import with_cuda_variables
+from tests.support import program, python_module, write
 
 C_AS_CXX = python_module("plain", "VALUE + OTHER + sizeof('a') + sizeof(TEXT)").replace(
     "#include", '#include "v.h"\n#include'
@@ -54,14 +56,21 @@ def test_a_library_gives_its_path_and_a_program_runs(project):
 
     library = project.write("a.cpp", 'extern "C" int f() { return 1; }')
     main = project.write(
-        "main.cpp", '#include <c10/util/thread_name.h>\nint main() { c10::setThreadName("x"); return 3; }'
+        "main.cpp",
+        """
+        #if defined TORCH_EXTENSION_NAME || defined TORCH_API_INCLUDE_EXTENSION_H
+        #error torch defines neither for a program
+        #endif
+        #include <c10/util/thread_name.h>
+        int main() { c10::setThreadName("x"); return 3; }
+        """,
     )
 
     path = compat.load("my-library", [library], is_python_module=False)
-    program = compat.load("program", [main], is_python_module=False, is_standalone=True)
+    built = compat.load("program", [main], is_python_module=False, is_standalone=True)
 
     assert isinstance(path, str) and path.endswith("/my-library.so") and path in torch.ops.loaded_libraries
-    assert subprocess.run([program]).returncode == 3
+    assert subprocess.run([built]).returncode == 3
     with pytest.raises(ValueError, match="mutually exclusive"):
         compat.load("program", [main], is_standalone=True)
 
@@ -71,6 +80,46 @@ def test_a_failed_load_is_also_an_import_error(project):
         with pytest.raises(ImportError, match=message) as caught:
             compat.load_inline("broken", code, no_implicit_headers=True)
         assert isinstance(caught.value, opkiln.LoadError)
+
+
+def test_a_probe_for_a_name_that_torch_lacks_does_not_import_it(project):
+    code = """
+        import sys, opkiln.compat.torch as compat
+        print([hasattr(compat, name) for name in ("__wrapped__", "_ipython_display_", "pytestmark")], "torch" in sys.modules)
+    """
+
+    assert project.run(code) == "[False, False, False] False"
+
+
+@pytest.mark.parametrize(("use_ninja", "language"), [(True, "c++"), (False, "c")])
+def test_build_ext_takes_c_and_debug_as_torch_does(project, monkeypatch, use_ninja, language):
+    import setuptools
+
+    program("ninja")
+    monkeypatch.chdir(project.root)
+    project.write("a.c", "")
+    project.before_each_compile('echo "$*" > command')
+    command = compat.BuildExtension.with_options(use_ninja=use_ninja)(
+        setuptools.Distribution({"ext_modules": [setuptools.Extension("a", ["a.c"])]})
+    )
+    command.debug = True
+    command.ensure_finalized()
+
+    command.run()
+
+    assert f" -g -x {language} -c " in (project.root / "command").read_text()
+
+
+def test_torchs_variables_for_cuda_are_honoured(project, monkeypatch):
+    (project.root / "lib64").mkdir()
+    monkeypatch.delenv("CXX")
+    for name, value in {"CUDNN_HOME": str(project.root), "CUDA_INC_PATH": "/more", "CC": "gcc-9"}.items():
+        monkeypatch.setenv(name, value)
+
+    request = with_cuda_variables(Request("a", "torch", "/"))
+
+    assert request.include_dirs == ("/more", f"{project.root}/include")
+    assert (request.library_dirs, request.cudaflags) == ((f"{project.root}/lib64",), ("-ccbin", "gcc-9"))
 
 
 def test_sycl_is_refused_by_name():

@@ -35,6 +35,7 @@ def test_the_example_runs_and_imports_no_other_framework(examples, framework):
     printed = examples.run(
         f"""
         import runpy, sys
+        sys.modules["tvm_ffi"] = None  # where it is installed, Paddle imports it, and it imports torch
         runpy.run_path("{framework}/cubes.py", run_name="__main__")
         print({{"torch", "jax", "paddle"}} & set(sys.modules) - {{"{framework}"}})
         """
@@ -91,6 +92,14 @@ def test_a_taken_paddle_name_is_an_error_and_a_loaded_library_is_adopted(example
     assert "'powers': it registers the operator 'power_and_slope', which Paddle or other code" in printed[0]
     assert printed[1] == "['power_and_slope'] 9.0"
     assert "'rival': it registers the operator 'power_and_slope', which extension 'adopted'" in printed[2]
+
+
+def test_paddles_own_torch_headers_and_its_other_libraries_are_found(project):
+    project.write(
+        "a.cpp", "#if !__has_include(<ATen/ATen.h>) || !__has_include(<torch/all.h>)\n#error\n#endif"
+    )
+
+    assert project.extension("a", ["a.cpp"], framework="paddle", libraries=["common"]).build().exists()
 
 
 def test_a_jax_edit_takes_effect_and_a_wrong_api_version_is_refused_before_registering(project):

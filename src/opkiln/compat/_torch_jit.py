@@ -60,7 +60,7 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
             return words
         return tuple(with_paths_mapped(words, lambda path: _within(directory, path)))
 
-    return Request(
+    request = Request(
         name,
         "torch",
         root,
@@ -70,13 +70,29 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         cxxflags=(*(("-iquote", directory) if texts and directory else ()), *arguments(options.cflags)),
         cudaflags=(
             *(("-I", directory) if texts and directory else ()),
-            *(_host_compiler() if has_cuda else ()),
             *_split_flags(name, options.cudaflags),
         ),
         ldflags=arguments(options.ldflags),
         cuda="required" if options.with_cuda else None,
         tuned=False,
         c_as_cxx=True,
+    )
+    return with_cuda_variables(request) if has_cuda else request
+
+
+def with_cuda_variables(request: Request) -> Request:
+    """Adds what torch takes from the environment for an extension with CUDA."""
+    cudnn = os.environ.get("CUDNN_HOME") or os.environ.get("CUDNN_PATH")
+    headers = filter(None, [os.environ.get("CUDA_INC_PATH"), cudnn and f"{cudnn}/include"])
+    libraries = [f"{cudnn}/lib64", f"{cudnn}/lib"] if cudnn else []
+    # torch gives nvcc $CC as its host compiler. Elsewhere it gets the C++ compiler.
+    host = [] if os.environ.get("CXX") else words_of("CC")[1][:1]
+    if any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in request.cudaflags):
+        host = []
+    return request._replace(
+        include_dirs=(*request.include_dirs, *map(os.path.abspath, headers)),
+        library_dirs=(*request.library_dirs, *map(os.path.abspath, filter(os.path.isdir, libraries))),
+        cudaflags=(*(("-ccbin", *host) if host else ()), *request.cudaflags),
     )
 
 
@@ -152,12 +168,6 @@ def _place(path: str, build_directory: StrPath | None) -> str:
         with contextlib.suppress(OSError):
             os.unlink(partial)
     return target if linked or not path.endswith(".so") else path
-
-
-def _host_compiler() -> tuple[str, ...]:
-    """torch gives nvcc $CC as its host compiler. Elsewhere it gets the C++ compiler."""
-    words = words_of("CC")[1]
-    return ("-ccbin", words[0]) if words and not os.environ.get("CXX") else ()
 
 
 def _within(directory: str, path: str) -> str:

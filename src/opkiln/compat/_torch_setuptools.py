@@ -18,9 +18,11 @@ from opkiln._build.plan import python_include_dirs
 from opkiln._build.runner import job_count
 from opkiln._errors import OpkilnError
 from opkiln._frameworks import find_framework
+from opkiln._host import find_program
 from opkiln._resolve import resolve
 from opkiln._settings import Settings, read_settings
 from opkiln._spec.request import LANGUAGES, Request
+from opkiln.compat._torch_jit import with_cuda_variables
 
 _OLDEST_LIMITED_API = "0x030A0000"  # torch's own choice: the oldest Python that it supports
 _CUDA_LIBRARIES = ("cudart", "c10_cuda", "torch_cuda")
@@ -111,7 +113,10 @@ class BuildExtension(build_ext):
         compiler: Any = self.compiler
         extra = _by_compiler(ext)
         macros: list[Any] = [*compiler.macros, *ext.define_macros, *((name,) for name in ext.undef_macros)]
-        undefined = [f"-U{macro[0]}" for macro in macros if len(macro) == 1]
+        for_both = [
+            *(["-g"] if self.debug else []),
+            *(f"-U{macro[0]}" for macro in macros if len(macro) == 1),
+        ]
         defines = {macro[0]: macro[1] for macro in macros if len(macro) == 2}
         if ext.py_limited_api:
             defines.setdefault("Py_LIMITED_API", _OLDEST_LIMITED_API)
@@ -122,7 +127,7 @@ class BuildExtension(build_ext):
         with_cuda = "cudart" in ext.libraries and "c10_cuda" in ext.libraries
         run_paths = [*ext.runtime_library_dirs, *compiler.runtime_library_dirs]
         standards = [flag for flag in extra["cxx"] if flag.startswith(("-std=c++", "-std=gnu++"))]
-        return Request(
+        request = Request(
             ext.name.rpartition(".")[2],
             "torch",
             os.getcwd(),
@@ -131,11 +136,11 @@ class BuildExtension(build_ext):
             defines=tuple((name, None if value is None else str(value)) for name, value in defines.items()),
             cflags=(
                 *_options(compiler.compiler_so),
-                *undefined,
+                *for_both,
                 *(f for f in extra["cxx"] if f not in standards),
             ),
             cxxflags=tuple(standards),
-            cudaflags=(*undefined, *extra["nvcc"]),
+            cudaflags=(*for_both, *extra["nvcc"]),
             ldflags=(
                 *map(os.fspath, ext.extra_objects),
                 *(flag for flag in _options(compiler.linker_so) if flag != "-shared"),
@@ -149,8 +154,11 @@ class BuildExtension(build_ext):
             cuda="required" if with_cuda else None,
             device_link_flags=tuple(extra["nvcc_dlink"]),
             tuned=False,
+            # torch's ninja file has one rule for C and C++. Without ninja it leaves C to setuptools.
+            c_as_cxx=self.use_ninja and find_program("ninja") is not None,
             links_framework=False,
         )
+        return with_cuda_variables(request) if with_cuda else request
 
 
 def _link_to_each_other(extensions: Sequence[setuptools.Extension]) -> bool:

@@ -7,15 +7,20 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from opkiln._errors import UnavailableError
+from opkiln._frameworks import find_framework
 from opkiln.compat import _torch_jit
 
 if TYPE_CHECKING:
     from opkiln.compat._torch_setuptools import BuildExtension, CppExtension, CUDAExtension
 
 __all__ = ["BuildExtension", "CUDAExtension", "CppExtension", "load", "load_inline", "patch"]
+_STOCK = "torch.utils.cpp_extension"
 # Made on first use, since they bring in setuptools.
 _FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")
 
@@ -112,15 +117,26 @@ def patch() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("__"):
-        raise AttributeError(name)
     if name in _FOR_SETUP_SCRIPTS:
         return getattr(importlib.import_module("opkiln.compat._torch_setuptools"), name)
+    if name.startswith("__") or not _stock_mentions(name):
+        raise AttributeError(f"neither {__name__} nor an installed {_STOCK} has {name!r}")
     return getattr(_stock(), name)
 
 
+def _stock_mentions(name: str) -> bool:
+    """Tools probe every module for names of their own, which is no reason to import torch."""
+    if _STOCK in sys.modules:
+        return True
+    try:
+        with open(f"{find_framework('torch').folder}/utils/cpp_extension.py", encoding="utf-8") as source:
+            return name in re.findall(r"\w+", source.read())
+    except (UnavailableError, OSError):
+        return False
+
+
 def _stock() -> Any:
-    return importlib.import_module("torch.utils.cpp_extension")
+    return importlib.import_module(_STOCK)
 
 
 def _as_list(texts: str | Sequence[str]) -> list[str]:

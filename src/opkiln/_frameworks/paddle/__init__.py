@@ -31,14 +31,20 @@ class Adapter(Framework):
     def __init__(self) -> None:
         self.folder = package_folder("paddle", "paddlepaddle")
         build = assignments_in(f"{self.folder}/version/__init__.py")
-        self.facts = {"paddle": build["full_version"]}
+        release = build["full_version"]
+        # Every build from source calls itself 0.0.0, so it is known by its commit.
+        self.facts = {
+            "paddle": f"{release}+{build.get('commit', '')[:10]}" if release == "0.0.0" else release
+        }
         if build.get("cuda_version", "False") != "False":
             self.cuda_version = build["cuda_version"]
             self.facts["CUDA"] = build["cuda_version"].partition(".")[0]
-        self.identity = (build["full_version"], build.get("commit"), build.get("cuda_version"))
+        self.identity = (release, build.get("commit"), build.get("cuda_version"))
 
     def include_dirs(self) -> list[str]:
-        return [f"{self.folder}/include", f"{self.folder}/include/third_party"]
+        top = f"{self.folder}/include"
+        like_torch = f"{top}/paddle/phi/api/include/compat"  # Paddle's own ATen, c10 and torch headers
+        return [top, f"{top}/third_party", like_torch, f"{like_torch}/torch/csrc/api/include"]
 
     def library_dirs(self) -> list[str]:
         return [f"{self.folder}/base", f"{self.folder}/libs"]
@@ -48,12 +54,12 @@ class Adapter(Framework):
         if self.cuda_version and request.cuda == "required":
             flags.append("-DPADDLE_WITH_CUDA")
         if language == "cuda":
-            flags += ["-DEIGEN_USE_GPU", "--expt-relaxed-constexpr"]
+            flags += ["-DEIGEN_USE_GPU", "-DNVCC", "--expt-relaxed-constexpr"]
         return flags if language == "c" else [*flags, "-D_GLIBCXX_USE_CXX11_ABI=1", "-std=c++17"]
 
     def link_flags(self, request: Request) -> list[str]:
         return [
-            f"-L{self.folder}/base",
+            *(f"-L{folder}" for folder in self.library_dirs()),
             "-Wl,--push-state,--no-as-needed",
             "-l:libpaddle.so",
             "-Wl,--pop-state",

@@ -59,7 +59,8 @@ class Adapter(Framework):
         return [f"{self.folder}/lib"]
 
     def compile_flags(self, request: Request, language: str) -> list[str]:
-        flags = [f"-DTORCH_EXTENSION_NAME={request.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
+        as_extension = [f"-DTORCH_EXTENSION_NAME={request.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
+        flags = [] if request.executable else as_extension
         if language != "c":
             flags.append("-std=c++20" if self._version >= _FIRST_WITH_CXX20 else "-std=c++17")
         if language == "cuda":
