@@ -13,8 +13,11 @@ import pytest
 
 import opkiln
 from opkiln._build.runner import share_out
-from opkiln._host import resources
+from opkiln._frameworks import find_framework
+from opkiln._host import gpu, resources
+from opkiln._job.cuda import Cuda
 from opkiln._settings import read_settings
+from opkiln._spec.request import Request
 from opkiln._spec.targets import gpu_codes, runs_on
 from opkiln._toolchain import toolkit
 from tests import corpus
@@ -192,6 +195,24 @@ def test_architectures_are_read_in_every_spelling(text, codes):
 )
 def test_which_code_runs_where(code, gpus):
     assert [gpu for gpu in (75, 80, 86, 90, 100, 103, 120) if runs_on(code, divmod(gpu, 10))] == gpus
+
+
+@pytest.mark.parametrize(
+    ("capability", "code"),
+    [((10, 0), "sm_100"), ((10, 3), "sm_100"), ((11, 0), "compute_100"), ((12, 1), "sm_120")],
+)
+def test_a_gpu_that_nvcc_does_not_know_gets_the_nearest_code_that_runs(monkeypatch, capability, code):
+    monkeypatch.setattr(gpu, "visible", lambda: (capability,))
+    cuda = Cuda(Request("k", "ctypes", "/"), find_framework("ctypes"))
+
+    assert cuda.codes_to_build((90, 100, 120), "12.8") == (code,) and runs_on(code, capability)
+
+
+def test_a_mig_slice_may_be_of_a_b300(monkeypatch):
+    monkeypatch.setattr(gpu, "_survey", lambda: ([("GPU-a", (8, 6)), ("GPU-b", (10, 3))], None))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-c")
+
+    assert gpu.visible() == ((10, 3),)
 
 
 def test_a_wrong_architecture_is_named_before_any_compile(project, monkeypatch):

@@ -21,20 +21,7 @@ def visible() -> tuple[Capability, ...]:
         return tuple(capability for _, capability in devices)
     found: list[Capability] = []
     for word in map(str.strip, chosen.split(",")):
-        if word.startswith(
-            "MIG-"
-        ):  # a slice has an id of its own, so any GPU that can be sliced may be meant
-            matches = [capability for _, capability in devices if capability[0] >= 8 and capability[1] == 0]
-        else:
-            by_id = [
-                capability
-                for uuid, capability in devices
-                if word.startswith("GPU-") and uuid.startswith(word)
-            ]
-            matches = by_id or [
-                capability for index, (_, capability) in enumerate(devices) if word == str(index)
-            ]
-        if not matches:  # CUDA ignores all that follows a wrong entry
+        if not (matches := _named_by(word, devices)):  # CUDA ignores all that follows a wrong entry
             break
         found += matches
     return tuple(found)
@@ -43,14 +30,19 @@ def visible() -> tuple[Capability, ...]:
 def driver() -> tuple[int, int] | None:
     """The newest CUDA version that the driver supports; None where that is not known."""
     # With NVIDIA's forward compatibility package, CUDA goes beyond what the kernel's driver reports.
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     is_extended = any(
-        folder.rstrip("/").endswith(("/compat", "/compat/lib", "/lib.real")) for folder in _search_path()
+        folder.rstrip("/").endswith(("/compat", "/compat/lib", "/lib.real")) for folder in folders
     )
     return _survey()[1] if visible() and not is_extended else None
 
 
-def _search_path() -> list[str]:
-    return os.environ.get("LD_LIBRARY_PATH", "").split(":")
+def _named_by(word: str, devices: list[tuple[str, Capability]]) -> list[Capability]:
+    if word.startswith("MIG-"):  # a slice has an id of its own, so any GPU that can be sliced may be meant
+        return [capability for _, capability in devices if capability == (8, 0) or capability >= (9, 0)]
+    if word.startswith("GPU-"):
+        return [capability for uuid, capability in devices if uuid.startswith(word)]
+    return [capability for index, (_, capability) in enumerate(devices) if word == str(index)]
 
 
 @functools.cache

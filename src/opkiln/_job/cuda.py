@@ -14,8 +14,9 @@ from opkiln._spec.request import Request
 from opkiln._spec.targets import gpu_codes, split_code
 from opkiln._toolchain.toolkit import find_toolkit
 
-# Between them these run on every GPU from Turing on; the last also as PTX, for GPUs to come.
+# Between them these run on every GPU from Turing on but Jetson Thor; the last also as PTX, for GPUs to come.
 _DEFAULT_CODES = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
+_FIRST_MAJOR_WITH = {"": 0, "a": 9, "f": 10}
 _CHOOSES_ARCHITECTURE = re.compile(r"--?(gencode|generate-code|arch|gpu-architecture)(=|$)")
 
 
@@ -37,7 +38,7 @@ class Cuda:
 
     def codes_to_build(self, offered: Collection[int], version: str) -> tuple[str, ...]:
         """`offered` are the architectures that nvcc has, such as 90."""
-        name, highest = self._request.name, max(offered)
+        name = self._request.name
         if self.chosen_by_flags:
             return ()
         # A wheel is for other machines, whatever GPU this one has.
@@ -53,11 +54,10 @@ class Cuda:
                 "Set TORCH_CUDA_ARCH_LIST to the ones you need to build faster."
             )
             return codes
-        # A GPU that is newer than nvcc gets PTX.
-        codes = self.listed or tuple(f"sm_{n}" if n <= highest else f"compute_{highest}" for n in visible)
+        codes = self.listed or tuple(_code_for(number, offered) for number in visible)
         for code in codes:
             _, (major, minor), suffix = split_code(code)
-            if major * 10 + minor not in offered or major < {"": 0, "a": 9, "f": 10}[suffix]:
+            if major * 10 + minor not in offered or major < _FIRST_MAJOR_WITH[suffix]:
                 remedy = "Correct the list of architectures, or use" if self.listed else "For this GPU, use"
                 raise UnavailableError(
                     f"extension {name!r}: nvcc {version} cannot build for {code}. It offers "
@@ -65,6 +65,12 @@ class Cuda:
                     f"from 10.0. {remedy} another CUDA toolkit."
                 )
         return tuple(dict.fromkeys(codes))
+
+
+def _code_for(number: int, offered: Collection[int]) -> str:
+    """A GPU that nvcc does not know runs the machine code of an earlier minor version, or else earlier PTX."""
+    nearest = max((other for other in offered if other <= number), default=number)
+    return f"sm_{nearest}" if nearest // 10 == number // 10 else f"compute_{nearest}"
 
 
 def _listed_in_environment() -> tuple[str, ...]:
