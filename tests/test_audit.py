@@ -213,6 +213,19 @@ def test_a_library_that_the_linker_cannot_find_is_explained(project, library, ex
     assert expected in str(load_error(project, {"a.c": DEFINES_F}, libraries=[library]))
 
 
+@pytest.mark.parametrize(
+    "said",
+    [
+        "ld: cannot find -l:libc10.so: No such file or directory",
+        "ld.gold: error: cannot find libc10.so",
+        "ld.lld: error: unable to find library -lc10",
+        "mold: fatal: library not found: c10",
+    ],
+)
+def test_each_linkers_word_for_a_missing_library_is_understood(said):
+    assert f"the linker does not see {TORCH}/libc10.so" in explain_link([], [], said)
+
+
 def test_an_exception_is_short_and_leads_with_the_symbol_that_the_linker_named(project):
     code = "".join(f"int gone{n}(void);\nint use{n}(void) {{ return gone{n}(); }}\n" for n in range(20))
 
@@ -233,10 +246,12 @@ def test_a_good_load_does_not_import_the_audit(project):
 
 
 def test_a_diagnosis_never_raises_and_leaves_no_file_open(project):
-    broken, text = shared(project, "user.c", CALLS_F), project.write("text.so", "text")
+    # Not `f`, which a library that another test has loaded may export.
+    broken = shared(project, "user.c", CALLS_F, "-Df=nowhere")
+    text = project.write("text.so", "text")
     before = os.listdir("/proc/self/fd")
 
-    assert explain_load(str(broken), f"{broken}: undefined symbol: f").startswith("\nDeclared")
+    assert explain_load(str(broken), f"{broken}: undefined symbol: nowhere").startswith("\nDeclared")
     assert explain_load(str(broken), "No module named 'numpy'") == ""
     assert explain_load(str(text), "file too short") == explain_load("\0", "") == ""
     assert explain_link([str(text), "gone.o"], ["/"], "relocation overflow") == ""

@@ -13,7 +13,7 @@ HEADER = """
     #include <stddef.h>
     #define API __attribute__((visibility("default")))
     namespace lib {
-    API int add(int, int);
+    __attribute__((visibility("protected"))) int add(int, int);
     API int forgotten(size_t);
     API int never_written();
     int internal();

@@ -8,11 +8,14 @@ import pty
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
 import opkiln
+from opkiln._build import progress, scan
 from opkiln._host import cpu
+from opkiln._toolchain import flags
 from tests.support import LOAD_ANSWER, clang, finish
 
 
@@ -293,6 +296,30 @@ def test_the_logger_hears_of_builds_and_commands(project, caplog):
 
     assert any(record.levelname == "INFO" and "built answer" in record.message for record in caplog.records)
     assert any(record.levelname == "DEBUG" and " -c " in record.message for record in caplog.records)
+
+
+def test_progress_is_not_shown_twice_where_the_logger_writes_to_stderr(monkeypatch, capsys, caplog):
+    monkeypatch.setattr(progress, "_MOMENT_SECONDS", 0)
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()])
+
+    with caplog.at_level(logging.INFO), progress.Progress("building a", "built a"):
+        time.sleep(0.1)
+
+    assert re.fullmatch(r"building a\nbuilt a in \d+\.\d s\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("prefix", ["R", "u8R", "LR"])
+def test_a_raw_string_hides_no_include(prefix):
+    text = f'auto s = {prefix}"-(\n/* )-";\n#include "a.h"\n/* */'
+
+    assert ("include", '"a.h"') in scan.File(text).statements
+
+
+def test_a_response_file_may_quote_the_name_of_an_input(project):
+    script = project.write("a b.map", "")
+    response = project.write("flags.rsp", '-Wl,--version-script="a b.map"')
+
+    assert flags.named_files(["@flags.rsp"], str(project.root)) == [str(response), str(script)]
 
 
 def test_a_forgotten_openmp_is_named(project):

@@ -11,6 +11,8 @@ import zipfile
 import pytest
 
 import opkiln
+from opkiln._packaging.contents import needed_files
+from opkiln._spec.request import Request
 from tests.installers import PYPROJECT, build
 from tests.support import ANSWER, finish, output_of, python_module, write
 
@@ -395,3 +397,12 @@ def test_an_extension_that_links_to_an_earlier_one_waits_for_it(project):
     output_of(project.spawn([sys.executable, "setup.py", "build_ext", "--build-lib", "out"], OPKILN_JOBS=2))
 
     assert b"libcore.so" in (project.root / "out/top.so").read_bytes()
+
+
+def test_a_library_with_a_dot_in_its_name_or_named_in_full_is_needed(project):
+    files = [str(project.write(f"lib/{name}", "")) for name in ("liba-1.2.so.3", "libb.so.1", "libbb.so")]
+    request = Request(
+        "x", "ctypes", str(project.root), libraries=("a-1.2", ":libb.so.1"), library_dirs=("lib",)
+    )
+
+    assert sorted(needed_files(request)) == files[:2]

@@ -21,6 +21,17 @@ def say(message: str) -> None:
     write(f"opkiln: {message}\n")
 
 
+def shows_info() -> bool:
+    """Whether the logger's INFO lines reach stderr, as they do once Paddle is imported."""
+    heard: logging.Logger | None = logger if logger.isEnabledFor(logging.INFO) else None
+    while heard:
+        for handler in heard.handlers:
+            if getattr(handler, "stream", None) is sys.stderr and handler.level <= logging.INFO:
+                return True
+        heard = heard.parent if heard.propagate else None
+    return False
+
+
 def detail(message: str, verbose: bool) -> None:
     logger.debug("%s", message)
     if verbose:

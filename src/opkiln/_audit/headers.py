@@ -26,7 +26,8 @@ _CONTAINERS = (
     "FRIEND_DECL",
 )
 _DEFAULT_STANDARDS = {"c": "gnu17", "c++": "gnu++20"}
-_DEFAULT_VISIBILITY, _ERROR, _FATAL = 3, 3, 4
+_PROTECTED_VISIBILITY, _DEFAULT_VISIBILITY = 2, 3
+_ERROR, _FATAL = 3, 4
 
 
 class Options(NamedTuple):
@@ -39,7 +40,7 @@ class Declaration(NamedTuple):
     symbol: str
     place: str
     marked: bool
-    """Whether it, or what encloses it, is given default visibility."""
+    """Whether it, or what encloses it, is given default or protected visibility."""
 
 
 class Parsed(NamedTuple):
@@ -163,7 +164,7 @@ class _Parser:
         if self._is_inline(cursor) or cursor.get_definition() is not None:
             self._defined.add(symbol)
             return
-        marked = self._visibility(cursor) == _DEFAULT_VISIBILITY
+        marked = self._visibility(cursor) in (_PROTECTED_VISIBILITY, _DEFAULT_VISIBILITY)
         if symbol not in self._declared or marked > self._declared[symbol].marked:
             self._declared[symbol] = Declaration(
                 symbol, f"{self._path_of(cursor)}:{cursor.location.line}", marked

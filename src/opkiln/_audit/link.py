@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from opkiln._audit import names
-from opkiln._audit.environment import Environment
+from opkiln._audit.environment import LIBRARY_NAME, Environment
 from opkiln._audit.findings import Finding
 from opkiln._audit.library import gpu_half_of
 from opkiln._audit.symbols import Holder, judge
@@ -20,7 +20,10 @@ _UNDEFINED = re.compile(
     r"(?:undefined references? to|hidden symbol|undefined (?:protected )?symbol) [`'](.+?)'"
     r"|undefined (?:hidden |protected )?symbol: (.+)"
 )
-_NO_LIBRARY = re.compile(r"(?:cannot find|unable to find library) -l([^\s:]+|:[^\s:]+)")
+# As GNU ld, lld and mold say it. gold leaves out the "-l:" before a file's name.
+_NO_LIBRARY = re.compile(
+    r"(?:(?:cannot find|unable to find library) -l|library not found: |cannot find (?=lib))(:?[^\s:]+)"
+)
 
 
 def after_failure(
@@ -72,7 +75,8 @@ def _comparable(name: str) -> str:
 
 
 def _no_library(name: str, environment: Environment) -> list[Finding]:
-    file_name = name[1:] if name.startswith(":") else f"lib{name}.so"
+    is_whole = name.startswith(":") or LIBRARY_NAME.search(name)
+    file_name = name.removeprefix(":") if is_whole else f"lib{name}.so"
     if title := gpu_half_of(file_name, environment):
         return [Finding("cuda", file_name, "the link", others=(file_name,), framework=title)]
     for path in environment.all_libraries():

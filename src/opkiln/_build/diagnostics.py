@@ -117,7 +117,7 @@ def _remedy(message: str) -> str:
             extension = name.removesuffix("_export.h")
             return f"\nIf {extension!r} is an extension, give it 'public_headers', and list it in 'depends'."
         return "\nInstall the package that has this file, or add its folder to 'include_dirs'."
-    if re.search(r"cannot find -l|unable to find library", message):
+    if re.search(r"cannot find (-l|lib)|unable to find library|library not found", message):
         return "\nInstall that library's development package, or add its folder to 'library_dirs'."
     return ""
 

@@ -22,6 +22,7 @@ class Progress:
         self._terminal = not plain and _is_terminal()
         self._started = time.monotonic()
         self._shown = False
+        self._said = activity if _log.shows_info() else None
         self._done = threading.Event()
         self._ticker = threading.Thread(target=self._tick, name="opkiln-progress", daemon=True)
 
@@ -38,19 +39,19 @@ class Progress:
         if self._outcome and not failure:
             message = f"{self._outcome} in {self._elapsed():.1f} s"
             _log.logger.info("%s", message)
-            if self._shown:
+            if self._shown and not _log.shows_info():
                 _log.say(message)
 
     def _tick(self) -> None:
-        delay, said = _MOMENT_SECONDS, None
+        delay = _MOMENT_SECONDS
         while not self._done.wait(delay):
             self._shown = True
             if self._terminal:
                 line = f"opkiln: {self.activity} [{self._elapsed():.0f} s]"
                 _log.write(f"\r\x1b[K{line[: _columns() - 1]}")
-            elif said != self.activity:
-                said = self.activity
-                _log.say(said)
+            elif self._said != self.activity:
+                self._said = self.activity
+                _log.say(self._said)
             delay = 0.5 if self._terminal else _PLAIN_INTERVAL_SECONDS
 
     def _elapsed(self) -> float:

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from opkiln._host.search import located
 
 _COMMENT_OR_LITERAL = re.compile(
-    r"""(?P<include>\#[ \t]*include[ \t]*<[^>\n]*>)|//[^\n]*|/\*.*?\*/|\bR"(?P<mark>\w*)\(.*?\)(?P=mark)"
+    r"""(?P<include>\#[ \t]*include[ \t]*<[^>\n]*>)|//[^\n]*|/\*.*?\*/
+        |\b(?:u8|[uUL])?R"(?P<mark>[^\s()\\]*)\(.*?\)(?P=mark)"
         |(?P<literal>"(?:\\.|[^"\\\n])*"|(?<!\w)'(?:\\.|[^'\\\n])*')""",
     re.S | re.X,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from opkiln._build.scan import Scanner
 from opkiln._job import find_public_headers, find_sources
@@ -24,9 +24,15 @@ def needed_files(request: Request) -> Iterator[str]:
         files.append(request.path(request.library))
     for folder in map(request.path, request.library_dirs):
         names = os.listdir(folder) if os.path.isdir(folder) else []
-        files += [f"{folder}/{name}" for name in names if name.partition(".")[0][3:] in request.libraries]
+        files += [f"{folder}/{name}" for name in names if _is_among(name, request.libraries)]
     return (
         os.path.normpath(path)
         for path in files
         if path.startswith(request.root + "/") and os.path.isfile(path)
     )
+
+
+def _is_among(file_name: str, libraries: Sequence[str]) -> bool:
+    """`libraries` are named as for -l. The file that is linked may stand for one with a longer version."""
+    stems = (name[1:] if name.startswith(":") else f"lib{name}" for name in libraries)
+    return any(f"{file_name}.".startswith(f"{stem}.") for stem in stems)
