@@ -12,6 +12,7 @@ from opkiln._audit.findings import AuditError
 from opkiln._errors import UnavailableError
 from opkiln._toolchain.commands import command_for
 from opkiln._toolchain.compiler import probe
+from opkiln._toolchain.flags import as_system
 
 _SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".h++")
 _FUNCTIONS = ("FUNCTION_DECL", "CXX_METHOD", "CONSTRUCTOR", "DESTRUCTOR", "CONVERSION_FUNCTION")
@@ -25,7 +26,8 @@ _CONTAINERS = (
     "FRIEND_DECL",
 )
 _DEFAULT_STANDARDS = {"c": "gnu17", "c++": "gnu++20"}
-_DEFAULT_VISIBILITY, _ERROR, _FATAL = 3, 3, 4
+_PROTECTED_VISIBILITY, _DEFAULT_VISIBILITY = 2, 3
+_ERROR, _FATAL = 3, 4
 
 
 class Options(NamedTuple):
@@ -38,7 +40,7 @@ class Declaration(NamedTuple):
     symbol: str
     place: str
     marked: bool
-    """Whether it, or what encloses it, is given default visibility."""
+    """Whether it, or what encloses it, is given default or protected visibility."""
 
 
 class Parsed(NamedTuple):
@@ -101,7 +103,7 @@ class _Parser:
             "-fvisibility=hidden",  # so that only what is marked comes out as default
             *(f"-D{define}" for define in options.defines),
             *(f"-I{folder}" for folder in options.include_dirs),
-            *(word for folder in system for word in ("-isystem", folder)),
+            *as_system(system),
         ]
         # Last, or a header named like a system one would take its place. The parents serve <project/api.h>.
         for folder in dict.fromkeys([*folders, *map(os.path.dirname, folders)]):
@@ -162,7 +164,7 @@ class _Parser:
         if self._is_inline(cursor) or cursor.get_definition() is not None:
             self._defined.add(symbol)
             return
-        marked = self._visibility(cursor) == _DEFAULT_VISIBILITY
+        marked = self._visibility(cursor) in (_PROTECTED_VISIBILITY, _DEFAULT_VISIBILITY)
         if symbol not in self._declared or marked > self._declared[symbol].marked:
             self._declared[symbol] = Declaration(
                 symbol, f"{self._path_of(cursor)}:{cursor.location.line}", marked

@@ -15,7 +15,7 @@ from opkiln._errors import BuildError, did_you_mean
 
 _LANGUAGES = {"C": "c", "CXX": "c++"}
 _LOADABLE = ("SHARED_LIBRARY", "MODULE_LIBRARY")
-_READING = ("READ", "STRINGS", "MD5", "SHA1", "SHA256", "SHA512", "SIZE", "COPY_FILE")
+_READING = re.compile(r"READ|STRINGS|MD5|SHA[\d_]+|SIZE|COPY_FILE")
 
 
 class Target(NamedTuple):
@@ -24,6 +24,17 @@ class Target(NamedTuple):
     include_dirs: list[str]
     flag_groups: list[tuple[str, str]]
     """Language and flags, for each set of files that is compiled alike."""
+
+
+class Asked(NamedTuple):
+    """What the scripts asked of the machine. The file API leaves it out."""
+
+    read: list[str]
+    copied: list[str]
+    """Files and folders."""
+    tested: list[str]
+    queries: list[tuple[str, str]]
+    """Globs and environment variables."""
 
 
 def ask(tree: str) -> None:
@@ -77,11 +88,8 @@ def configure_inputs(tree: str) -> list[str]:
     return list(dict.fromkeys(os.path.join(data["paths"]["source"], item["path"]) for item in inputs))
 
 
-def what_scripts_asked(
-    trace: str, scripts: Sequence[str]
-) -> tuple[list[str], list[str], list[tuple[str, str]]]:
-    """What the file API leaves out: files read, files tested for, and globs and environment variables."""
-    files, probed, queries = [], [], []
+def what_scripts_asked(trace: str, scripts: Sequence[str]) -> Asked:
+    read, copied, tested, queries = [], [], [], []
     for script in scripts:
         text = Path(script).read_text(encoding="utf-8", errors="replace")
         queries += [("variable", name) for name in re.findall(r"\bENV\{(\w+)\}", text)]
@@ -91,24 +99,26 @@ def what_scripts_asked(
         own = call["file"].endswith("/CMakeLists.txt")
         starts = [os.path.dirname(call["file"])] if own else folders
         words = [word for argument in call["args"] for word in argument.split(";") if word]
-        command, first = call["cmd"].lower(), words[:1] or [""]
-
-        def paths(names: Sequence[str], starts: Sequence[str] = starts) -> list[str]:
-            return [os.path.normpath(os.path.join(start, name)) for start in starts for name in names]
-
-        if command == "file" and first[0] in _READING:
-            files += paths(words[1:2])
-        elif command == "file" and first[0] in ("GLOB", "GLOB_RECURSE"):
-            for pattern in paths(_patterns(words[2:])):
+        command, mode = call["cmd"].lower(), words[0] if words else ""
+        if command == "file" and _READING.fullmatch(mode):
+            read += _paths(starts, words[1:2])
+        elif command == "file" and mode in ("COPY", "INSTALL") and "DESTINATION" in words:
+            copied += _paths(starts, words[1 : words.index("DESTINATION")])
+        elif command == "file" and mode in ("GLOB", "GLOB_RECURSE"):
+            for pattern in _paths(starts, _patterns(words[2:])):
                 folder, name = os.path.split(pattern)
-                queries.append(("glob", pattern if first[0] == "GLOB" else f"{folder}/**/{name}"))
+                queries.append(("glob", pattern if mode == "GLOB" else f"{folder}/**/{name}"))
         elif command == "aux_source_directory":
-            queries += [("glob", f"{folder}/*.c*") for folder in paths(first)]
+            queries += [("glob", f"{folder}/*.c*") for folder in _paths(starts, words[:1])]
         elif command in ("if", "elseif"):
-            probed += [word for before, word in itertools.pairwise(words) if before == "EXISTS"]
+            tested += [word for before, word in itertools.pairwise(words) if before == "EXISTS"]
         elif command == "include" and "OPTIONAL" in words:
-            probed += paths(first)
-    return files, [path for path in probed if os.path.isabs(path)], queries
+            tested += _paths(starts, words[:1])
+    return Asked(read, copied, list(filter(os.path.isabs, tested)), queries)
+
+
+def _paths(starts: Sequence[str], names: Sequence[str]) -> list[str]:
+    return [os.path.normpath(os.path.join(start, name)) for start in starts for name in names]
 
 
 def _patterns(words: Sequence[str]) -> list[str]:
