@@ -8,7 +8,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.demo
 	@cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
-	for run in cold warm; do echo "$$run:" && OPKILN_CACHE_DIR=$$cache $(BIN)/python examples/quickstart/main.py || exit; done
+	export OPKILN_CACHE_DIR=$$cache && $(BIN)/python examples/portable/train.py && \
+	for run in cold warm; do echo "A torch extension, $$run:" && $(BIN)/python examples/quickstart/main.py || exit; done
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
@@ -24,6 +25,7 @@ corpus: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.torch_load
+	$(BIN)/python -m benchmarks.portable
 	$(BIN)/python -m benchmarks.paddle_load
 	$(BIN)/python -m benchmarks.setup_py
 	$(BIN)/python -m benchmarks.cache_scale
@@ -33,7 +35,7 @@ bench: $(VENV)/.dev
 
 $(VENV)/.demo: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0 numpy --editable .
+	$(BIN)/pip install --quiet torch==2.13.0 jax==0.10.2 --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.demo

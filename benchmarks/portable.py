@@ -112,7 +112,8 @@ def first_result(loader, scratch, variables):
 def main(scratch):
     for name, text in SOURCES.items():
         (scratch / name).write_text(text)
-    variables = {"PYTHONPATH": str(corpus.unpacked("apache-tvm-ffi")), "TVM_FFI_CACHE_DIR": f"{scratch}/tvm"}
+    peer = corpus.installed("apache-tvm-ffi", "apache-tvm-ffi", options=["--no-deps"])
+    variables = {"PYTHONPATH": str(peer), "TVM_FFI_CACHE_DIR": f"{scratch}/tvm"}
     runs = [[first_result(who, scratch, variables) for who in ("tvm", "opkiln")] for _ in range(FIRST_RUNS)]
     tvm, ours = map(statistics.median, zip(*runs, strict=True))
     heading("source to first result, caches empty", "peer")

@@ -190,7 +190,9 @@ def test_sources_add_dtypes_and_a_gpu_kernel_to_one_name_and_link_to_no_framewor
     project.write("a.cpp", shift(1))
     project.write("b.cpp", shift(1).replace("shift<float>", "shift<double>"))
     project.write("c.cu", ON_THE_GPU)
-    ext = project.extension("several", "*.c*", framework="portable", cuda_archs="9.0")
+    ext = project.extension(
+        "several", "*.c*", framework="portable", cuda_archs="9.0", cflags=["-O0"], cudaflags=["-O0"]
+    )
 
     assert [ext.ops.shift(np.zeros(1, dtype)).item() for dtype in ("float32", "float64")] == [1, 1]
     for make in (torch.tensor, jax.numpy.asarray, np.asarray):
