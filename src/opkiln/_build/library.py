@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import time
@@ -10,17 +9,18 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opkiln._build import record
-from opkiln._build.headers import orders
+from opkiln._build.batch import Batch
+from opkiln._build.headers import orders, support
 from opkiln._build.link import link
-from opkiln._build.objects import Compiled, Unit, cached_object, compile_object
+from opkiln._build.objects import Compiled, Unit
 from opkiln._build.progress import Progress
-from opkiln._build.runner import share_out
 from opkiln._build.workshop import Workshop, open_workshop, scanner_for
 from opkiln._cache import digest, upkeep
 from opkiln._cache.inputs import Checker, Inputs
 from opkiln._cache.observe import merge
 from opkiln._cache.publish import add_artifact, publish
 from opkiln._cache.store import Store
+from opkiln._errors import BuildError
 from opkiln._job import Job
 from opkiln._toolchain import flags
 from opkiln._variants import Library, Record
@@ -47,7 +47,12 @@ def build_library(job: Job, store: Store, force: bool) -> Built:
 
             built = _finish(shop, *build_target(shop, job.request.cmake, progress))
         else:
-            built = _from_sources(shop, progress)
+            try:
+                built = _from_sources(shop, progress)
+            except BuildError as error:
+                if not support.give_up_after(shop, error):
+                    raise
+                built = _from_sources(shop, progress)
     upkeep.keep_within(store, job.settings.cache_size, started)
     orders.start_in_background(store, shop.due_orders)
     return built
@@ -98,35 +103,9 @@ def _from_sources(shop: Workshop, progress: Progress) -> Built:
     job, request = shop.job, shop.job.request
     sources = [*job.sources, *(f"{shop.keep_texts({name: code})}/{name}" for name, code in request.inline)]
     units = [Unit(source, request.language(source)) for source in sources]
-    compiled = {unit: found for unit in units if (found := cached_object(shop, unit))}
-    # The longest file first, so that it does not run alone at the end.
-    missing = sorted(set(units) - set(compiled), key=lambda unit: (-os.path.getsize(unit.source), unit))
-
-    def compile_one(unit: Unit) -> None:
-        with job.settings.shared_slots or contextlib.nullcontext():
-            compiled[unit] = compile_object(shop, unit)
-        report()
-
-    def report() -> None:
-        single = os.path.basename(missing[0].source) if len(missing) == 1 else None
-        done = len(missing) - (len(units) - len(compiled))
-        progress.activity = (
-            f"building {request.name}: compiling {single or f'{len(missing)} files, {done} done'}"
-        )
-
-    report()
-    architectures = (
-        len({code.partition("_")[2] for code in shop.codes})
-        if any(u.language == "cuda" for u in missing)
-        else 0
-    )
-    jobs, shop.cuda_threads = share_out(
-        job.settings, job.framework.compile_memory, len(missing), architectures
-    )
-    shop.runner.map(compile_one, missing, jobs)
-
+    compiled = Batch(shop, units, progress).compile()
     progress.activity = f"building {request.name}: linking"
-    return _link(shop, [compiled[unit] for unit in units], _own_macros(shop, sources))
+    return _link(shop, compiled, _own_macros(shop, sources))
 
 
 def _link(shop: Workshop, compiled: Sequence[Compiled], macros: Mapping[str, str | None]) -> Built:

@@ -12,16 +12,16 @@ from typing import NamedTuple
 from opkiln import _log
 from opkiln._build import depfile, plan
 from opkiln._build.headers.choice import HeaderChoice
+from opkiln._build.headers.tuning import ENVIRONMENT
 from opkiln._build.runner import Outcome
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
+from opkiln._cache.anchors import is_within
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.publish import publish
 from opkiln._toolchain import flags, nvcc
 from opkiln._variants import version_numbers
 
-# Fewer page faults and fewer calls for memory in the compiler; the output is the same.
-_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=268435456"}
 _OBJECT = "unit.o"
 
 
@@ -35,13 +35,14 @@ class Compiled(NamedTuple):
     """A private copy, which pruning cannot take away."""
     inputs: Inputs | None
     """None if they changed under the compiler, so that nothing may be remembered."""
+    needs_support: bool
 
 
 def cached_object(shop: Workshop, unit: Unit) -> Compiled | None:
     for result in () if shop.force else shop.store.matches(_key(shop, unit), shop.job.anchors):
         with contextlib.suppress(FileNotFoundError):
             copy = shutil.copy(shop.store.path(result["artifact"], _OBJECT), shop.folder())
-            return Compiled(copy, result["inputs"])
+            return Compiled(copy, result["inputs"], result["data"]["needs support"])
     return None
 
 
@@ -55,7 +56,7 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         key = _key(shop, unit)
         folder = shop.folder()
         observer = shop.observer(expected)
-        headers = _compile(shop, unit, folder)
+        headers, needs_support = _compile(shop, unit, folder)
         search, defines = (
             shop.compilers[unit.language].include_dirs,
             flags.values_of(shop.flags[unit.language], ["-D"]),
@@ -66,11 +67,11 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         if not observer.unsettled:
             label = shop.name_of(unit.source).removeprefix("<root>/")
             copy = shutil.copy(path, shop.folder())
-            publish(shop.store, key, observer.inputs, "objects", label, [path])
-            return Compiled(copy, observer.inputs)
+            publish(shop.store, key, observer.inputs, "objects", label, [path], {"needs support": needs_support})
+            return Compiled(copy, observer.inputs, needs_support)
         _log.detail(f"{min(observer.unsettled)} changed during the compile", shop.job.settings.verbose)
         expected += observer.unsettled
-    return Compiled(path, None)
+    return Compiled(path, None, needs_support)
 
 
 def _unlisted(scanned: Sequence[str], headers: Collection[str]) -> list[str]:
@@ -85,8 +86,8 @@ def _unlisted(scanned: Sequence[str], headers: Collection[str]) -> list[str]:
     return []
 
 
-def _compile(shop: Workshop, unit: Unit, folder: str) -> list[str]:
-    """Gives the headers that were read."""
+def _compile(shop: Workshop, unit: Unit, folder: str) -> tuple[list[str], bool]:
+    """Gives the headers that were read, and whether the object needs the support object."""
     choice = HeaderChoice(shop, unit.source, unit.language, folder)
     rule = os.path.join(folder, "unit.d")
     while True:
@@ -101,7 +102,8 @@ def _compile(shop: Workshop, unit: Unit, folder: str) -> list[str]:
     if outcome.output.strip():
         _log.detail(outcome.output.rstrip(), shop.job.settings.verbose)
     choice.remember()
-    return [header for header in headers if header != unit.source]
+    needs_support = bool(choice.support and choice.support.is_needed_by(os.path.join(folder, _OBJECT)))
+    return [header for header in headers if header != unit.source], needs_support
 
 
 def command_for(
@@ -117,7 +119,7 @@ def command_for(
     if is_cuda:
         header_flags, host = nvcc.with_paths_kept(header_flags), nvcc.for_host(host)
     kind = "cu" if is_cuda else unit.language
-    return [*compiler.words, *header_flags, *host, *shop.flags[unit.language], "-x", kind, "-c", unit.source]
+    return [*compiler.words, *header_flags, *host, *_flags(shop, unit), "-x", kind, "-c", unit.source]
 
 
 def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str, rule: str) -> Outcome:
@@ -135,13 +137,19 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
         has_own = any(re.match(r"--threads|-t\d*$", flag) for flag in shop.flags["cuda"])
         tuning = [f"--threads={shop.cuda_threads}"] if shop.cuda_threads > 1 and not has_own else []
     with choice.pinned():
-        outcome = shop.run(argv, tuning, _ALLOCATOR if choice.is_lean() else {})
+        outcome = shop.run(argv, tuning, ENVIRONMENT if choice.is_lean() else {})
     # Where SIGCHLD is ignored, every exit status reads 0.
     if not outcome.status and not (os.path.exists(output) and os.path.exists(rule)):
         return outcome._replace(
             status=1, output=outcome.output or "the compiler wrote no object: check its flags"
         )
     return outcome
+
+
+def _flags(shop: Workshop, unit: Unit) -> list[str]:
+    """The support object is compiled without the extension's name, so that extensions share it."""
+    shared = is_within(unit.source, shop.store.path("trees"))
+    return [flag for flag in shop.flags[unit.language] if not (shared and re.match(r"-D\w+_EXTENSION_NAME=", flag))]
 
 
 def _key(shop: Workshop, unit: Unit) -> str:
@@ -151,7 +159,7 @@ def _key(shop: Workshop, unit: Unit) -> str:
             "object": [shop.name_of(unit.source), unit.language, digest.of_file(unit.source)[0]],
             "compiler": shop.compiler_identity(unit.language),
             "flags": job.abstract_flags(
-                flag.replace(shop.store.top, "") for flag in shop.flags[unit.language]
+                flag.replace(shop.store.top, "") for flag in _flags(shop, unit)
             ),
             **job.environment,
         }

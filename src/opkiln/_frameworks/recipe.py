@@ -20,6 +20,23 @@ class Overlay(NamedTuple):
     """Pattern: the headers that follow each of `doors` in a source with such a name."""
 
 
+class SupportRecipe(NamedTuple):
+    """A header-only library among the framework's headers, whose large functions are compiled once."""
+
+    library: str
+    """Its folder and its namespace."""
+    entry: str
+    """Its header that defines them all."""
+    functions: tuple[tuple[str, tuple[str, ...]], ...]
+    """Each header, and names in it. None may be worth inlining into an operator's call."""
+    door: str
+    """The umbrella header that brings the library."""
+    used_by: str
+    """A pattern for the names of a source that gets the library."""
+    configured_by: str
+    """A pattern for the macros that could change those functions, if a source defines one before the door."""
+
+
 class HeaderRecipe(NamedTuple):
     overlays: tuple[Overlay, ...]
     doors: Mapping[str, str]
@@ -30,3 +47,4 @@ class HeaderRecipe(NamedTuple):
     """A pattern for the macros that the lean headers may lack. An #if on one is checked."""
     usual_source: str
     """`opkiln warm` precompiles what this source needs."""
+    support: SupportRecipe | None = None

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from opkiln._job.cuda import Cuda
 
 # Raise this when the same request starts to give other commands or other lean headers.
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 _FLAG_FIELDS = ("cflags", "cxxflags", "cudaflags", "ldflags", "device_link_flags")
 _SYSTEM_FOLDERS = ("/usr", "/usr/local")
 _SYSTEM_SEARCH = ("/usr/include", "/usr/local/include", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib")

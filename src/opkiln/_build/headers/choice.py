@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from opkiln import _log
 from opkiln._build import diagnostics
-from opkiln._build.headers import orders
+from opkiln._build.headers import orders, tuning
 from opkiln._build.headers.ordering import order_for
 from opkiln._build.headers.prefix import Prefix
+from opkiln._build.headers.support import Support, support_for
 from opkiln._build.headers.survey import Survey, take_survey
 from opkiln._build.runner import Outcome
 from opkiln._build.scan import WORD, header_name
@@ -23,15 +24,12 @@ from opkiln._cache.pins import pin
 from opkiln._frameworks.recipe import HeaderRecipe, Overlay
 from opkiln._toolchain import flags
 
-# gcc first collects garbage at twice this many KiB: above what lean headers take, below what stock ones do.
-_GCC_TUNING = ("--param", "ggc-min-heapsize=720000", "-pipe")
 _NO_RECIPE = HeaderRecipe((), {}, (), "", "")
 _BLAMES_PRECOMPILED = re.compile(
     r"\[-W(error=)?invalid-pch\]|PCH|precompiled (header|file)|AST file|prefix\.h(\.gch)?'?: "
     r"|internal compiler error|frontend command failed|specialization of .* after instantiation"
 )
 _NEVER_DEFINED = re.compile(r"used but never defined|-Wundefined-(inline|internal)")
-_PRECOMPILED_SIZE = 2**30
 
 
 class HeaderChoice:
@@ -41,11 +39,17 @@ class HeaderChoice:
         self._own_flags = shop.flags[language]
         self._extras_folder = os.path.join(folder, "extras")
         wanted = shop.job.settings.fast_headers and language != "c"
+        self._offered = support_for(shop) if language == "c++" else None
+        self._defines_support = self._offered is not None and source == self._offered.source
+        self.support: Support | None = self._offered if self._defines_support else None
+        """Whose headers are searched first."""
+        wanted = wanted and not self._defines_support
         self._recipe = (wanted and shop.job.framework.header_recipe()) or _NO_RECIPE
         self._files: list[str] = []
         self._overlays: list[Overlay] = []
         self._extras: dict[str, list[str]] = {}
-        self._order: orders.Order | None = None
+        self.orders: list[orders.Order] = []
+        """The precompiled headers that would serve this source, the best first."""
         self._precompiled: orders.Precompiled | None = None
         self._stock = self._no_precompiled = False
         self._blamed: list[str] = []
@@ -61,26 +65,32 @@ class HeaderChoice:
             self._choose()
 
     @property
-    def order(self) -> orders.Order | None:
-        """The precompiled header that would serve this source."""
-        return self._order
+    def is_precompiled(self) -> bool:
+        return self._precompiled is not None
+
+    def accepts(self, order: orders.Order, facts: orders.Facts) -> bool:
+        return facts.fit(order, self._prefix(), self._own_folders(order))
+
+    def expects_support(self) -> bool:
+        """Whether its object is likely to need the support object."""
+        return bool(self.support and re.search(self.support.recipe.used_by, "\n".join(self._names()), re.M))
 
     def flags(self) -> list[str]:
-        folders = [*([self._extras_folder] if self._extras else []), *self._overlay_folders()]
+        folders = [*([self._extras_folder] if self._extras else []), *self._lean_folders()]
         precompiled = self._precompiled.flags(self._compiler.family) if self._precompiled else []
         return [*flags.as_system(folders), *precompiled]
 
     def is_lean(self) -> bool:
         """Then the compiler has memory to spare, compared with a stock build."""
-        return bool(self._overlays) and self._overlays == list(self._recipe.overlays)
+        return self._defines_support or (bool(self._overlays) and self._overlays == list(self._recipe.overlays))
 
     def tuning(self) -> Sequence[str]:
-        return _GCC_TUNING if self.is_lean() and self._compiler.family == "gcc" else ()
+        return tuning.GCC_FLAGS if self.is_lean() and self._compiler.family == "gcc" else ()
 
     def shown_folders(self) -> dict[str, str]:
-        folders = [self._extras_folder, *self._overlay_folders()]
+        folders = [self._extras_folder, *self._lean_folders()]
         folders += [self._precompiled.folder] if self._precompiled else []
-        return dict.fromkeys(folders, "opkiln") if self._recipe.overlays else {}
+        return dict.fromkeys(folders, "opkiln") if self._recipe.overlays or self.support else {}
 
     def precompiled_headers(self) -> list[str]:
         """Read through the precompiled header, and so missing from the dependency file."""
@@ -89,6 +99,8 @@ class HeaderChoice:
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            if self.support:
+                stack.enter_context(self.support.pinned())
             if self._precompiled:
                 with contextlib.suppress(FileNotFoundError):  # the compile fails, and is tried without it
                     stack.enter_context(pin(self._precompiled.binary))
@@ -101,6 +113,9 @@ class HeaderChoice:
         before = self._summary()
         if self._precompiled and outcome.status and _BLAMES_PRECOMPILED.search(outcome.output):
             self._no_precompiled = True
+        # A path of the source's own may lead to the original of a header that has been read as a copy.
+        if self.support and outcome.status and _is_redefined_in(self.support.original, outcome.output):
+            self._offered = None
         # Forced includes, and includes of macros, show only now.
         self._files = list(dict.fromkeys([*self._files, *filter(self._shop.is_own, headers)]))
         self._choose(keep_precompiled=True)
@@ -119,12 +134,14 @@ class HeaderChoice:
 
     def _order_precompiled_header(self) -> None:
         """One pays when a source is compiled a second time, since a third is then likely."""
-        store, order = self._shop.store, self._order
-        if not order or (self._precompiled and set(order.extras) <= set(self._precompiled.extras)):
+        if not self.orders:
+            return
+        store, order = self._shop.store, self.orders[0]
+        if self._precompiled and set(order.extras) <= set(self._precompiled.extras):
             return
         store.write_note(order.name(), order, "orders")
         compiled_before = digest.of_value([self._note_key("compiled"), order.key(), self._shop.root])
-        fits = self._shop.job.settings.cache_size >= _PRECOMPILED_SIZE
+        fits = self._shop.job.settings.cache_size >= orders.ROOM_NEEDED
         if store.read_note(compiled_before) and fits and not store.read_note(order.name()):
             self._shop.due_orders.add(order.name())
         store.write_note(compiled_before, True)
@@ -147,15 +164,31 @@ class HeaderChoice:
             with open(path, "w", encoding="utf-8") as file:
                 file.writelines([f"#include_next <{door}>\n", *(f"#include <{name}>\n" for name in listed)])
 
-        prefix = Prefix(self._shop.scanner, self._source, self._recipe.doors)
-        previous, self._order = self._order, None
+        prefix = self._prefix()
+        self.support = self._offered if self._may_use_support(prefix) else None
+        previous, self.orders = self.orders, []
         if self._language == "c++" and not self._no_precompiled:
-            self._order = order_for(self._shop, prefix.doors, self._overlay_folders(), self._extras)
-        if not self._order:
-            self._precompiled = None
-        elif not (keep_precompiled and self._order == previous):
-            own = [folder for folder in self._compiler.include_dirs if folder not in self._order.search]
-            self._precompiled = orders.find(self._shop.store, self._order, prefix, own)
+            # One for a single door leaves the others to be read, but more sources can share it.
+            for doors in (prefix.doors, *([door] for door in prefix.doors if len(prefix.doors) > 1)):
+                if order := order_for(self._shop, doors, self._lean_folders(), self._extras):
+                    self.orders.append(order)
+        if not (keep_precompiled and self.orders == previous):
+            found = (orders.find(self._shop.store, order, prefix, self._own_folders(order)) for order in self.orders)
+            self._precompiled = next(filter(None, found), None)
+
+    def _may_use_support(self, prefix: Prefix) -> bool:
+        """The library must mean in this source what it does in the support object, which has only the flags."""
+        if not self._offered or self._stock or flags.values_of(self._own_flags, flags.FORCED_INCLUDE_OPTIONS):
+            return False
+        recipe = self._offered.recipe
+        configured = any(re.match(recipe.configured_by, name) for name in prefix.defined)
+        return recipe.door in prefix.doors and not configured
+
+    def _prefix(self) -> Prefix:
+        return Prefix(self._shop.scanner, self._source, self._recipe.doors)
+
+    def _own_folders(self, order: orders.Order) -> list[str]:
+        return [folder for folder in self._compiler.include_dirs if folder not in order.search]
 
     def _culprits(self, outcome: Outcome) -> list[str] | None:
         """The names for which the lean headers may have failed this source; None if they did not."""
@@ -194,10 +227,13 @@ class HeaderChoice:
         return self._shop.job.settings.verbose
 
     def _summary(self) -> object:
-        return self._overlays, self._extras, self._precompiled
+        return self._overlays, self._extras, self._precompiled, self._lean_folders()
 
     def _overlay_folders(self) -> list[str]:
         return list(dict.fromkeys(overlay.folder for overlay in self._overlays))
+
+    def _lean_folders(self) -> list[str]:
+        return [*self._overlay_folders(), *([self.support.folder] if self.support else [])]
 
     def _names(self) -> set[str]:
         in_files = (name for path in self._files for name in self._shop.scanner.file(path).names)
@@ -219,3 +255,7 @@ class HeaderChoice:
         return digest.of_value(
             [what, job.request.name, self._shop.name_of(self._source), job.environment["framework"]]
         )
+
+
+def _is_redefined_in(folder: str, output: str) -> bool:
+    return any(folder in line and "redefinition" in line for line in output.splitlines())

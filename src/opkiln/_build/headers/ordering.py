@@ -44,7 +44,7 @@ def order_for(
             *kept,
         ],
         search=[*lean, *built_in],
-        fixed=shop.fixed,
+        fixed=[*shop.fixed, *overlays],
         doors=list(doors),
         extras=list(dict.fromkeys(name for door in doors for name in extras.get(door, ()))),
         macros=macros,

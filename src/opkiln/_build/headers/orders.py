@@ -8,21 +8,27 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from opkiln._build import depfile, diagnostics
+from opkiln._build.headers import tuning
 from opkiln._build.headers.prefix import Prefix
 from opkiln._build.runner import Runner
 from opkiln._build.scan import WORD, without_comments
 from opkiln._cache import digest
-from opkiln._cache.anchors import Anchors
+from opkiln._cache.anchors import Anchors, is_within
 from opkiln._cache.locks import BuildLock
 from opkiln._cache.observe import Observer, names_under
-from opkiln._cache.publish import publish, work_folder
+from opkiln._cache.pins import pin
+from opkiln._cache.publish import WORK_PIN, publish, work_folder
 from opkiln._cache.store import Store
+from opkiln._errors import BuildError
 from opkiln._toolchain.commands import SEARCH_VARIABLES, child_environment
 
+ROOM_NEEDED = 2**30
+"""None is made unasked in a smaller cache."""
+_GCC_PLUGIN = os.path.join(os.path.dirname(__file__), "instantiate.cpp")
 _HEADER = "prefix.h"
 _BINARY = "prefix.h.gch"
 _FACTS = "facts.json"
@@ -60,6 +66,24 @@ class Order(NamedTuple):
         ]
 
 
+class Facts(NamedTuple):
+    """What is known of one before it is compiled."""
+
+    extras: list[str]
+    macros: list[str]
+    headers: list[str]
+    words: list[str]
+    defined: list[str]
+
+    def fit(self, order: Order, prefix: Prefix | None, own_folders: Sequence[str]) -> bool:
+        """Whether it means the same as the text would, after `prefix` and with `own_folders` searched."""
+        words = set(self.words)
+        if prefix and (prefix.defined & words or prefix.tested.intersection(self.defined)):
+            return False
+        same_macros = _mentioned(order.macros, words) == self.macros
+        return same_macros and not _shadowed(names_under(order.search, self.headers), own_folders)
+
+
 class Precompiled(NamedTuple):
     folder: str
     extras: list[str]
@@ -78,18 +102,14 @@ class Precompiled(NamedTuple):
 def find(
     store: Store, order: Order, prefix: Prefix | None = None, own_folders: Sequence[str] = ()
 ) -> Precompiled | None:
-    """The best that means the same as the text would, after `prefix` and with `own_folders` searched."""
+    """The best that fits."""
     fitting = []
     for result in store.matches(order.key(), _NO_ANCHORS):
         folder = store.path(result["artifact"])
         with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, _FACTS), "rb") as file:
-            facts = json.load(file)
-            words = set(facts["words"])
-            if prefix and (prefix.defined & words or prefix.tested.intersection(facts["defined"])):
-                continue
-            same_macros = _mentioned(order.macros, words) == facts["macros"]
-            if same_macros and not _shadowed(names_under(order.search, facts["headers"]), own_folders):
-                fitting.append(Precompiled(folder, facts["extras"], facts["headers"]))
+            facts = Facts(**json.load(file))
+            if facts.fit(order, prefix, own_folders):
+                fitting.append(Precompiled(folder, facts.extras, facts.headers))
     return min(fitting, key=lambda found: len(set(found.extras) ^ set(order.extras)), default=None)
 
 
@@ -98,18 +118,16 @@ def is_filled(store: Store, order: Order) -> bool:
     return found is not None and set(order.extras) <= set(found.extras)
 
 
-def fill(store: Store, order: Order, runner: Runner, wait: bool) -> bool:
+def fill(store: Store, order: Order, runner: Runner, wait: bool, pays: Callable[[Facts], bool] = lambda facts: True) -> bool:
     """Makes the header unless it exists, or another process is making it. True if this one made it."""
     while not is_filled(store, order):
         with BuildLock(store, order.name()) as lock:
             if lock.acquire():
-                _make(store, order, runner)
-                return True
+                return _make(store, order, runner, pays)
             if not wait:
                 break
             if lock.wait(lambda holder: None) is None:
-                _make(store, order, runner)
-                return True
+                return _make(store, order, runner, pays)
     return False
 
 
@@ -132,21 +150,24 @@ def start_in_background(store: Store, names: Iterable[str]) -> None:
         threading.Thread(target=worker.wait, name="opkiln-headers", daemon=True).start()
 
 
-def _make(store: Store, order: Order, runner: Runner) -> None:
-    with work_folder(store) as work:
+def _make(store: Store, order: Order, runner: Runner, pays: Callable[[Facts], bool]) -> bool:
+    with work_folder(store) as work, contextlib.ExitStack() as pins:
+        for folder in order.search:
+            if is_within(folder, store.top):
+                try:
+                    pins.enter_context(pin(os.path.join(folder, WORK_PIN)))
+                except FileNotFoundError:  # pruned since the order was given
+                    return False
         header, binary, rule = (os.path.join(work, name) for name in (_HEADER, _BINARY, "prefix.d"))
         includes = [*order.doors, *order.extras]
         with open(header, "w", encoding="utf-8") as file:
             file.writelines(f"#include <{name}>\n" for name in includes)
-        environment = child_environment(work, work)
+        environment = child_environment(work, work) | tuning.ENVIRONMENT
         for variable in SEARCH_VARIABLES[:3]:  # `order.flags` has their folders
             environment.pop(variable, None)
-        # clang's header must stay where it was, so it gets an empty one that always does.
-        forced = [word for name in includes for word in ("-include", name)]
-        source = [*forced, os.devnull] if order.family == "clang" else [header]
 
         def run(*words: str) -> str:
-            outcome = runner.run([*order.words, *order.flags, "-w", *words], work, environment)
+            outcome = runner.run([*order.words, "-w", *words], work, environment)
             if outcome.status:
                 raise diagnostics.build_error(
                     order.doors[0], "precompiling it", outcome, store, lambda _: False
@@ -154,27 +175,41 @@ def _make(store: Store, order: Order, runner: Runner) -> None:
             return outcome.output
 
         observer = Observer(_NO_ANCHORS, [*order.fixed, store.top], [])
-        listing = [*order.macros, "-E", "-dM", "-x", "c++"]
+        listing = [*order.flags, *order.macros, "-E", "-dM", "-x", "c++"]
         before, after = run(*listing, os.devnull), run(*listing, header, "-MD", "-MT", depfile.TARGET, "-MF", rule)
         changed = {*before.splitlines()} ^ {*after.splitlines()}
         defined = {WORD.findall(line)[1] for line in changed if line.startswith("#define ")}
         headers = [path for path in depfile.read_depfile(rule, work) if path != header]
         words = _words_in(headers)
-        macros = _mentioned(order.macros, words)
-        clang = (
-            ["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"]
-            if order.family == "clang"
-            else []
-        )
-        run(*macros, *clang, "-x", "c++-header", *source, "-o", binary)
+        facts = Facts(order.extras, _mentioned(order.macros, words), headers, sorted(words), sorted(defined))
+        if not pays(facts):
+            return False
+        flags = [*order.flags, *facts.macros, "-o", binary, "-x", "c++-header"]
+        if order.family == "clang":
+            # clang's header must stay where it was, so it gets an empty one that always does.
+            forced = [word for name in includes for word in ("-include", name)]
+            run(*flags, "-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp", *forced, os.devnull)
+        else:
+            _precompile_with_gcc(run, flags, header)
         observer.compiled(header, headers, order.search, work)
-        facts = {"extras": order.extras, "macros": macros, "headers": headers, "words": sorted(words)}
-        facts["defined"] = sorted(defined)
         with open(os.path.join(work, _FACTS), "w", encoding="utf-8") as file:
-            json.dump(facts, file)
+            json.dump(facts._asdict(), file)
         if not observer.unsettled:
             files = [header, binary, os.path.join(work, _FACTS)]
             publish(store, order.key(), observer.inputs, "headers", " ".join(order.doors), files)
+    return True
+
+
+def _precompile_with_gcc(run: Callable[..., str], flags: Sequence[str], header: str) -> None:
+    """Left to itself, gcc leaves the templates that the headers use for each source to instantiate."""
+    plugin, source = (os.path.join(os.path.dirname(header), name) for name in ("opkiln.so", "instantiated.h"))
+    with open(source, "w", encoding="utf-8") as file:
+        file.write(f'#include "{_HEADER}"\n#pragma opkiln instantiate\n')
+    try:
+        run("-shared", "-fPIC", "-nostdlib", _GCC_PLUGIN, "-o", plugin)
+        run(*flags, *tuning.GCC_FLAGS, f"-fplugin={plugin}", source)
+    except BuildError:  # a gcc without plugins, or a template that only a source can complete
+        run(*flags, header)
 
 
 def _words_in(paths: Iterable[str]) -> set[str]:

@@ -54,8 +54,9 @@ def _usual_orders(store: Store, settings: Settings) -> Iterator[orders.Order]:
             )
             with open_workshop(job, store) as shop:
                 source = os.path.join(shop.keep_texts({"usual.cpp": recipe.usual_source}), "usual.cpp")
-                if order := HeaderChoice(shop, source, "c++", shop.folder()).order:
-                    yield order
+                choice = HeaderChoice(shop, source, "c++", shop.folder())
+                with choice.pinned():  # this lays out the headers that the order names
+                    yield from choice.orders[:1]
 
 
 def _recent_orders(store: Store) -> Iterator[orders.Order]:

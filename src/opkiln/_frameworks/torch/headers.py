@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from opkiln._frameworks.recipe import HeaderRecipe, Overlay
+from opkiln._frameworks.recipe import HeaderRecipe, Overlay, SupportRecipe
 
 _LEAN = os.path.join(os.path.dirname(__file__), "lean")
 _KERNELS = r"\b(native|meta|NativeFunctions|MetaBase)\b|TensorIterator|^TORCH_(META|IMPL|PRECOMPUTE)_"
@@ -25,6 +25,35 @@ _PYBIND = r"^py\b|pybind|PYBIND|^THP|TH_ERRORS|python_error"
 _EXCEPTIONS = r"wrap_pybind_function|TH_ERRORS|^CATCH_\w+_ERRORS|python_error|^THP|torch::\w+Error$|PyWarning"
 _API_DOORS = ("torch/all.h", "torch/extension.h", "torch/torch.h")
 _PYTHON_DOORS = ("torch/python.h", "torch/extension.h", "torch/torch.h")
+
+# These run when a module is imported or an error is raised, or pybind11 keeps them out of line itself.
+_PYBIND_SUPPORT = SupportRecipe(
+    library="pybind11",
+    entry="pybind11.h",
+    functions=(
+        (
+            "pybind11.h",
+            (
+                "initialize_generic",
+                "destruct",
+                "add_object",
+                "get_cached_module",
+                "cache_completed_module",
+                "cached_create_module",
+                "error_already_set::m_fetched_error_deleter",
+                "error_already_set::what",
+            ),
+        ),
+        ("pytypes.h", ("error_string", "raise_from", "throw_gilstate_error")),
+        ("detail/internals.h", ("get_internals", "ensure_internals")),
+        ("detail/function_record_pyobject.h", ("get_function_record_PyTypeObject",)),
+        ("detail/type_caster_base.h", ("all_type_info_populate",)),
+        ("detail/typeid.h", ("clean_type_id",)),
+    ),
+    door="torch/extension.h",
+    used_by=f"{_PYBIND}|{_EXCEPTIONS}|{_TORCHSCRIPT}|{_FRONTEND}",
+    configured_by=r"(?!\w*_H(PP)?_*$)(_|Py|PY|NDEBUG$|TORCH_API_|[a-z])",
+)
 
 RECIPE = HeaderRecipe(
     overlays=(
@@ -82,4 +111,5 @@ RECIPE = HeaderRecipe(
         r"|(SOFT_ASSERT|COLLECT_AS_BYTES|CREATE_ACCESSOR|ERROR_UNSUPPORTED_CAST|NO_OP_VISIT|ON_FETCH_FN)$)"
     ),
     usual_source="#include <torch/extension.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}\n",
+    support=_PYBIND_SUPPORT,
 )

@@ -1,0 +1,59 @@
+"""Finds the precompiled header that pays within one build, because enough of its sources would use it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from opkiln import _log
+from opkiln._build.headers import orders
+from opkiln._build.headers.choice import HeaderChoice
+from opkiln._build.workshop import Workshop
+from opkiln._errors import BuildError
+
+# Making one takes as long as compiling this many small sources without it.
+_COST = {"gcc": 2.5, "clang": 1.7}
+
+
+class SharedHeader(NamedTuple):
+    order: orders.Order
+    users: Mapping[str, HeaderChoice]
+    """By source."""
+    fewest: int
+    """With fewer users it would not pay."""
+
+    @property
+    def rounds(self) -> int:
+        """How many sources another job compiles meanwhile."""
+        return int(_COST[self.order.family])
+
+    def make(self, shop: Workshop) -> None:
+        """The build goes on without it if this fails."""
+
+        def pays(facts: orders.Facts) -> bool:
+            return sum(user.accepts(self.order, facts) for user in self.users.values()) >= self.fewest
+
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(next(iter(self.users.values())).pinned())
+                orders.fill(shop.store, self.order, shop.runner, wait=True, pays=pays)
+            except (BuildError, OSError) as error:
+                _log.detail(f"no precompiled header: {error}", shop.job.settings.verbose)
+
+
+def shared_header(shop: Workshop, choices: Mapping[str, HeaderChoice], jobs: int) -> SharedHeader | None:
+    """`choices` are those of the sources that must be compiled."""
+    groups: dict[str, dict[str, orders.Order]] = {}
+    for source, choice in choices.items():
+        for order in () if choice.is_precompiled else choice.orders:
+            groups.setdefault(order.key(), {})[source] = order
+    if not groups or shop.compilers["c++"].launcher or shop.job.settings.cache_size < orders.ROOM_NEEDED:
+        return None
+    group = max(groups.values(), key=len)
+    wanted: Sequence[orders.Order] = list(group.values())
+    fewest = int(_COST[wanted[0].family] * jobs) + 1
+    if len(group) < fewest:
+        return None
+    extras = list(dict.fromkeys(name for order in wanted for name in order.extras))
+    return SharedHeader(wanted[0]._replace(extras=extras), {source: choices[source] for source in group}, fewest)
