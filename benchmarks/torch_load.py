@@ -26,6 +26,7 @@ torch::Tensor shifted(torch::Tensor x, double by) {
 }
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("shifted", &shifted); }
 """
+MANY_FILES = 10
 FIRST_RUNS = 2
 WARM_RUNS = 9
 CALL_RUNS = 3
@@ -39,6 +40,8 @@ class Case(NamedTuple):
     arguments: str
     """In terms of `n`, the size."""
     is_module: bool = True
+    with_clang: bool = False
+    """Whether to time a rebuild with clang too."""
 
 
 CASES = {
@@ -49,6 +52,7 @@ CASES = {
         ["-O3", "-fopenmp", "-ffast-math"],
         "ops.isotonic_l2",
         "torch.rand(1, n),",
+        with_clang=True,
     ),
     "torch-scatter": Case(
         "torch-scatter",
@@ -59,6 +63,32 @@ CASES = {
         is_module=False,
     ),
 }
+
+
+# Only their first build is timed, and once, since torch takes minutes.
+PROJECTS = {
+    "ten-files": CASES["ten-lines"]._replace(sources=[f"part{number}.cpp" for number in range(MANY_FILES)]),
+    "all-of-torch-scatter": CASES["torch-scatter"]._replace(
+        sources=[
+            "csrc/version.cpp",
+            *(f"csrc/{name}.cpp" for name in ("scatter", "segment_coo", "segment_csr")),
+            *(f"csrc/cpu/{name}_cpu.cpp" for name in ("scatter", "segment_coo", "segment_csr")),
+        ]
+    ),
+}
+
+
+def write_sources(root, names):
+    """The ten-line operator in each file, and the bindings of all in the first."""
+    operator, _, binding = TEN_LINES.partition("PYBIND11_MODULE")
+    others = [f"shifted{number}" for number in range(1, len(names))]
+    declarations = "".join(f"torch::Tensor {name}(torch::Tensor, double);\n" for name in others)
+    bindings = "".join(f'm.def("{name}", &{name}); ' for name in others)
+    (root / names[0]).write_text(
+        f"{operator}{declarations}PYBIND11_MODULE{binding.replace('}', bindings + '}')}"
+    )
+    for file, name in zip(names[1:], others, strict=True):
+        (root / file).write_text(operator.replace("shifted", name))
 
 
 def program(case, loader, calls):
@@ -88,38 +118,50 @@ def compare(name, case, scratch):
         corpus.sources(case.package, copy_to=root)
     else:
         root.mkdir()
-        (root / "ten.cpp").write_text(TEN_LINES)
+        write_sources(root, case.sources)
 
-    def once(loader, calls, cold):
+    def once(loader, calls=False, cold=False, **variables):
         if cold:
             shutil.rmtree(scratch / loader, ignore_errors=True)
-        return measure(program(case, loader, calls), scratch, root)
+        return measure(program(case, loader, calls), scratch, root, **variables)
 
-    def both(runs=1, calls=False, cold=False):
+    def both(runs=1, calls=False, cold=False, **variables):
         """The two loaders take turns, so that they share whatever else the machine is doing."""
-        rounds = [[once(who, calls, cold) for who in ("torch", "opkiln")] for _ in range(runs)]
+        rounds = [[once(who, calls, cold, **variables) for who in ("torch", "opkiln")] for _ in range(runs)]
         return list(zip(*rounds, strict=True))
 
     def pick(figures, key, summary=statistics.median, scale=1):
         return [summary([run[key] for run in runs]) * scale for runs in figures]
 
+    def rebuild(title, target, **variables):
+        warm = [sys.executable, "-m", "opkiln", "warm", "--recent"]
+        subprocess.run(warm, env=environment(scratch, **variables), check=True, capture_output=True)
+        with open(root / case.sources[-1], "a") as source:
+            source.write(f"\nint edited{source.tell()}() {{ return 1; }}\n")
+        show(title, "s", *pick(both(**variables), "seconds"), target)
+
     heading(name, "torch")
+    if name in PROJECTS:
+        target = 4 if len(case.sources) >= MANY_FILES else 2.5
+        show("first build, every cache empty", "s", *pick(both(cold=True), "seconds"), target)
+        return
     first = both(FIRST_RUNS, cold=True)
-    show("first build, every cache empty", "s", *pick(first, "seconds", min), 1.7)
+    show("first build, every cache empty", "s", *pick(first, "seconds", min), 2.5)
     show("peak memory of a compile", "GiB", *pick(first, "memory"), 1)
-    warm = [sys.executable, "-m", "opkiln", "warm", "--recent"]
-    subprocess.run(warm, env=environment(scratch), check=True, capture_output=True)
-    with open(root / case.sources[-1], "a") as source:
-        source.write("\nint edited() { return 1; }\n")
-    show("rebuild after an edit, headers precompiled", "s", *pick(both(), "seconds"), 3)
+    rebuild("rebuild after an edit, headers precompiled", 5)
     show("new process: import the loader and load", "ms", *pick(both(WARM_RUNS), "seconds", scale=1e3), 10)
     timed = both(CALL_RUNS, calls=True)
     # Equal code differs by a few percent from run to run.
     show("a call on two elements", "us", *pick(timed, "call", min, 1e6), 0.97)
     show("the kernel on 100,000 elements", "us", *pick(timed, "kernel", min, 1e6), 0.97)
+    if case.with_clang and (clang := shutil.which("clang++-19") or shutil.which("clang++")):
+        # torch needs no first build here: it compiles the one source either way.
+        once("opkiln", CXX=clang)
+        rebuild("the rebuild with clang", 8, CXX=clang)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or CASES:
+    known = CASES | PROJECTS
+    for name in sys.argv[1:] or known:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(name, CASES[name], Path(scratch))
+            compare(name, known[name], Path(scratch))

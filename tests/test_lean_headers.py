@@ -3,11 +3,13 @@
 import re
 import subprocess
 import sysconfig
+from pathlib import Path
 
 import pytest
 
 import opkiln
 from opkiln._build import depfile
+from opkiln._build.headers import bodies
 from opkiln._build.headers.survey import survey
 from opkiln._frameworks import find_framework
 from opkiln._frameworks.torch.headers import RECIPE
@@ -204,3 +206,18 @@ def test_every_pybind11_caster_comes_with_pybind11(headers):
         *expected,
         *(f"pybind11/{name}.h" for name in ("cast", "stl", "pybind11", "attr", "typing")),
     }
+
+
+@pytest.mark.parametrize(("header", "functions"), RECIPE.support.functions)
+def test_each_function_of_the_support_object_is_found_in_pybind11(header, functions):
+    text = Path(find_framework("torch").folder, "include/pybind11", header).read_text()
+
+    assert [name for name in functions if bodies.DEFINING not in bodies.set_apart(text, header, [name])] == []
+
+
+def test_torch_configures_pybind11_by_no_macro_that_the_support_object_would_miss(headers):
+    _, _, full_text, _ = headers
+    pieces = re.split(r'(?m)^# \d+ "([^"]*)".*\n', full_text)
+    files = zip(pieces[1::2], pieces[2::2], strict=True)
+
+    assert {name for name, text in files if "/pybind11/" not in name and "#define PYBIND11_" in text} == set()

@@ -9,7 +9,7 @@ from opkiln._build.headers.prefix import Prefix
 from opkiln._build.scan import Scanner
 from opkiln._frameworks.torch.headers import RECIPE
 from opkiln.compat import torch as compat
-from tests.support import clang, wait_until
+from tests.support import clang
 
 SCALE = """
     #include <stdio.h>
@@ -19,8 +19,9 @@ SCALE = """
 """
 
 
-def load(project, name, **arguments):
-    return compat.load(name, [project.root / "scale.cpp"], **arguments)
+def load(project, name, level=("-O1",), **arguments):
+    flags = [*level, *arguments.pop("extra_cflags", ())]
+    return compat.load(name, [project.root / "scale.cpp"], extra_cflags=flags, **arguments)
 
 
 def flags_of_next_compile(project, name, **arguments):
@@ -36,17 +37,17 @@ def flags_of_next_compile(project, name, **arguments):
 
 @pytest.fixture(scope="module")
 def project(shared_project):
-    """A source that has been compiled twice, after which its header is made in the background."""
+    """Three sources for one job, so that their first build makes the header."""
     project = shared_project
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPKILN_CACHE_SIZE", "5G")
         project.write("factor.h", "#define FACTOR 2\n")
         project.write("scale.cpp", SCALE.format("FACTOR"))
-        load(project, "scale")
-        assert not project.cached("headers/*") and not project.cached("tmp/*"), "never for a first result"
-        project.write("scale.cpp", SCALE.format("(FACTOR + 1)"))
-        load(project, "scale")
-        wait_until(lambda: project.cached("headers/*/facts.json") and not project.cached("tmp/*"), 600)
+        others = [project.write(name, "#include <torch/extension.h>\n") for name in ("b.cpp", "c.cpp")]
+        patch.setenv("OPKILN_JOBS", "1")
+        compat.load("scale", [project.root / "scale.cpp", *others], extra_cflags=["-O1"])
+        assert project.compiled() == ["b.cpp", "c.cpp", "opkiln_support.cpp", "scale.cpp"]
+        assert project.cached("headers/*")
         yield project
 
 
@@ -113,14 +114,21 @@ def test_load_inline_binds_functions_as_torch_does(project):
         'torch::Tensor twice(torch::Tensor x) { TORCH_CHECK_INDEX(x.dim(), "no axis"); return x * 2; }'
     ]
 
-    module = compat.load_inline("inlined", sources, functions={"twice": 'Says "two"\nand \\ é'})
+    project.compiled()
 
+    module = compat.load_inline(
+        "inlined", sources, functions={"twice": 'Says "two"\nand \\ é'}, extra_cflags=["-O1"]
+    )
+
+    assert project.compiled() == ["main.cpp"], "another extension's support object serves"
     assert module.twice(torch.ones(1)).item() == 2
     assert 'Says "two"\nand \\ é' in module.twice.__doc__
     assert module.__name__ == "inlined"
     assert len(sources) == 1, "the caller's list is left alone"
     with pytest.raises(IndexError, match="no axis"):
         module.twice(torch.tensor(1))
+    with pytest.raises(TypeError, match=r"twice\(\): incompatible function arguments"):
+        module.twice("text")
 
 
 def test_an_error_inside_a_torch_template_leads_with_the_users_line(project):
@@ -160,15 +168,17 @@ def test_warm_serves_clang_and_a_first_build(project, monkeypatch):
 
     monkeypatch.setenv("CXX", project.wrapper("clang", clang()))
     project.write("scale.cpp", SCALE.format("11"))
-    assert "-include-pch" not in flags_of_next_compile(project, "clang_scale")
+    assert "-include-pch" not in flags_of_next_compile(project, "clang_scale", level=())
 
     done = project.command("warm", CXX=project.wrapper("clang", clang()), OPKILN_CACHE_SIZE="5G")
 
     assert done.returncode == 0 and done.stdout.count("made") >= 2, done.stderr
-    assert "-include-pch" in flags_of_next_compile(project, "clang_scale")
+    assert "-include-pch" in flags_of_next_compile(project, "clang_scale", level=())
     project.compiled()
-    assert load(project, "clang_scale").scale(torch.ones(1)).item() == 11
-    assert project.compiled() == ["scale.cpp"]
+    project.before_each_compile('case "$*" in *-include-pch*|*opkiln_support*) ;; *) exit 1;; esac')
+    ops = project.extension("clang_scale", ["scale.cpp"], framework="torch").load()
+    assert ops.scale(torch.ones(1)).item() == 11
+    assert project.compiled() == ["opkiln_support.cpp", "scale.cpp"]
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from opkiln import _log
 from opkiln._build import depfile, plan
 from opkiln._build.headers.choice import HeaderChoice
+from opkiln._build.headers.support import support_for
 from opkiln._build.headers.tuning import ENVIRONMENT
 from opkiln._build.runner import Outcome
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
-from opkiln._cache.anchors import is_within
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.publish import publish
 from opkiln._toolchain import flags, nvcc
@@ -92,9 +92,7 @@ def _compile(shop: Workshop, unit: Unit, folder: str) -> tuple[list[str], bool]:
     rule = os.path.join(folder, "unit.d")
     while True:
         outcome = _run_compiler(shop, unit, choice, os.path.join(folder, _OBJECT), rule)
-        headers = (
-            [] if outcome.status else [*depfile.read_depfile(rule, shop.root), *choice.precompiled_headers()]
-        )
+        headers = [] if outcome.status else depfile.read_depfile(rule, shop.root)
         if not choice.reconsider(outcome, headers):
             break
     if outcome.status:
@@ -102,6 +100,7 @@ def _compile(shop: Workshop, unit: Unit, folder: str) -> tuple[list[str], bool]:
     if outcome.output.strip():
         _log.detail(outcome.output.rstrip(), shop.job.settings.verbose)
     choice.remember()
+    headers += choice.precompiled_headers()
     needs_support = bool(choice.support and choice.support.is_needed_by(os.path.join(folder, _OBJECT)))
     return [header for header in headers if header != unit.source], needs_support
 
@@ -147,9 +146,8 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
 
 
 def _flags(shop: Workshop, unit: Unit) -> list[str]:
-    """The support object is compiled without the extension's name, so that extensions share it."""
-    shared = is_within(unit.source, shop.store.path("trees"))
-    return [flag for flag in shop.flags[unit.language] if not (shared and re.match(r"-D\w+_EXTENSION_NAME=", flag))]
+    support, given = support_for(shop), shop.flags[unit.language]
+    return support.flags(given) if support and unit.source == support.source else given
 
 
 def _key(shop: Workshop, unit: Unit) -> str:

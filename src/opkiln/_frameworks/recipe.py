@@ -34,7 +34,7 @@ class SupportRecipe(NamedTuple):
     used_by: str
     """A pattern for the names of a source that gets the library."""
     configured_by: str
-    """A pattern for the macros that could change those functions, if a source defines one before the door."""
+    """A pattern for the macros that could change those functions."""
 
 
 class HeaderRecipe(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -34,12 +33,12 @@ class SharedHeader(NamedTuple):
         def pays(facts: orders.Facts) -> bool:
             return sum(user.accepts(self.order, facts) for user in self.users.values()) >= self.fewest
 
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(next(iter(self.users.values())).pinned())
+        shop.store.write_note(self.order.name(), self.order, "orders")
+        try:
+            with next(iter(self.users.values())).pinned():  # the headers that the order names
                 orders.fill(shop.store, self.order, shop.runner, wait=True, pays=pays)
-            except (BuildError, OSError) as error:
-                _log.detail(f"no precompiled header: {error}", shop.job.settings.verbose)
+        except (BuildError, OSError) as error:
+            _log.detail(f"no precompiled header: {error}", shop.job.settings.verbose)
 
 
 def shared_header(shop: Workshop, choices: Mapping[str, HeaderChoice], jobs: int) -> SharedHeader | None:

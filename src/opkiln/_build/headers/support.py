@@ -6,11 +6,12 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from opkiln._build.headers import bodies
+from opkiln._build.scan import WORD
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
 from opkiln._cache.pins import pin
@@ -18,6 +19,7 @@ from opkiln._cache.publish import WORK_PIN, add_to_tally
 from opkiln._cache.store import Store
 from opkiln._errors import BuildError
 from opkiln._frameworks.recipe import SupportRecipe
+from opkiln._toolchain import flags
 
 _SOURCE = "opkiln_support.cpp"
 
@@ -57,6 +59,18 @@ class Support(NamedTuple):
         self.lay_out()
         with pin(f"{self.folder}/{WORK_PIN}"):
             yield
+
+    def flags(self, given: Sequence[str]) -> list[str]:
+        """Without the warnings and macros that cannot matter to it, so that more builds share one object."""
+        in_values = WORD.findall(" ".join(text.partition("=")[2] for text in flags.values_of(given, ["-D"])))
+
+        def matters(option: str, value: str) -> bool:
+            if not option:
+                return not re.fullmatch(r"-W[^,]*", value)
+            name = value.partition("=")[0]
+            return name in in_values or bool(re.match(self.recipe.configured_by, name))
+
+        return [option + value for option, value in flags.split_options(given, ["-D"]) if matters(option, value)]
 
     def is_needed_by(self, object_file: str) -> bool:
         """For an object that was compiled with these headers."""
