@@ -47,16 +47,18 @@ SOURCES = {
     """,
 }
 LOADS = {
-    "torch": "from torch.utils.cpp_extension import load; shifted = load('bench', ['torch.cpp'], extra_cflags=['-O3']).shifted",
-    "opkiln": "import opkiln; ext = opkiln.Extension('bench', 'portable.cpp', framework='portable'); shifted = ext.ops.shifted",
+    "torch": "from torch.utils.cpp_extension import load; "
+    "shifted = load('bench', ['torch.cpp'], extra_cflags=['-O3']).shifted",
+    "opkiln": "import opkiln; ext = opkiln.Extension('bench', 'portable.cpp', framework='portable'); "
+    "shifted = ext.ops.shifted",
     "tvm": "import tvm_ffi.cpp; tvm = tvm_ffi.cpp.load('bench', cpp_files=['tvm.cpp'], extra_cflags=['-O3']); "
     "shifted = lambda x, by: (y := torch.empty_like(x), tvm.shifted(x, by, y))[0]",
 }
 FIRST_RUNS = 7
 # The cases take turns, so that they share whatever else the machine is doing.
 TIME_CASES = """
-        rounds = [{name: timeit.timeit(case, number=number) / number for name, case in cases.items()} for _ in range(300)]
-        print(json.dumps({name: 1e6 * min(times[name] for times in rounds) for name in cases}))
+        rounds = [{name: timeit.timeit(case, number=number) for name, case in cases.items()} for _ in range(300)]
+        print(json.dumps({name: 1e6 * min(times[name] for times in rounds) / number for name in cases}))
 """
 TORCH_CALLS = f"""
         import json, timeit, torch

@@ -31,7 +31,9 @@ def program(name):
 def missing(what):
     import pytest
 
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(
+        f"this machine lacks {what}; .ci/run shows how to get it"
+    )
 
 
 def python_module(name, value):

@@ -131,7 +131,7 @@ def test_mistakes_in_formulas_are_explained_and_can_be_corrected(project):
         "formulas", project.write("a.cpp", shift(1, "shift(x) -> y")), framework="portable"
     )
     ext.vjp("shfit")(print)
-    with pytest.raises(opkiln.LoadError, match="names no operator of it. Did you mean 'shift'"):
+    with pytest.raises(opkiln.LoadError, match=r"names no operator of it\. Did you mean 'shift'"):
         ext.load()
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(RuntimeError, match=r"output 'y' has no shape in the rule.*@ext.shape\('shift'\)"):
@@ -183,6 +183,49 @@ def test_an_edit_reaches_every_framework_in_the_same_process(project):
     with pytest.raises(opkiln.LoadError, match=f"belongs to extension 'edited' of {project.root}."):
         project.extension("edited", "a.cpp", framework="portable", root=project.root / "other").load()
     assert torch.ops.edited.shift(torch.zeros(1)) == 1
+
+
+def test_compiled_code_and_torchs_cache_on_disk_follow_an_edit_of_gradient_dtype_or_shape(project):
+    project.write(
+        "a.cpp",
+        f"""{HEAD}
+        #include "edited.h"
+        void f(In<float>, In<float>, In<float>, Out<TYPE> y) {{ for (auto &value : y) value = 3; }}
+        OPKILN_OP("f(x[n], a[n], b[n]) -> y[" SIZE "]", f);
+        void positive(In<float> x) {{ OPKILN_CHECK(x[0] > 0); }}
+        OPKILN_OP("positive(x[n])", positive);
+        """,
+    )
+    code = """
+        import pathlib, torch
+        from torch._dynamo.utils import counters
+        ext = opkiln.Extension("cached", "a.cpp", framework="portable")
+        compiled = torch.compile(lambda x, a, b: torch.ops.cached.f(x, a, b))
+        a, b = torch.tensor([2.0]), torch.tensor([5.0])
+        for dtype, size, choice in (("float", "n", 0), ("float", "n", 1), ("double", "2 * n", 1), ("float", "n", 0)):
+            pathlib.Path("edited.h").write_text(f'#define TYPE {dtype}\\n#define SIZE "{size}"')
+            ext.load()
+            ext.vjp("f")(lambda grads, outputs, x, *others: (others[choice], None, None))
+            x = torch.ones(1, requires_grad=True)
+            y = compiled(x, a, b)
+            print(y.tolist(), torch.autograd.grad(y.sum(), x)[0].item())
+        print(counters["aot_autograd"]["autograd_cache_hit"])
+        try:
+            torch.compile(lambda x: (torch.ops.cached.positive(x), x)[1])(-a)
+        except RuntimeError as error:
+            print(str(error).partition(" (")[0])
+    """
+
+    printed = project.run(code, TORCHINDUCTOR_CACHE_DIR=project.folder / "inductor")
+
+    assert printed.splitlines() == [
+        "[3.0] 2.0",
+        "[3.0] 5.0",
+        "[3.0, 3.0] 5.0",
+        "[3.0] 2.0",
+        "1",
+        "positive: a check failed",
+    ]
 
 
 def test_sources_add_dtypes_and_a_gpu_kernel_to_one_name_and_link_to_no_framework(project):

@@ -253,6 +253,10 @@ def test_lazy_and_odd_arrays_are_read_rightly_or_refused():
         ops.reverse_into(torch.ones(2), torch.ones(1).expand(2))
     with raises("reverse_into: argument 'y' is read-only"):
         ops.reverse_into(np.ones(1, np.float32), np.frombuffer(bytes(4), np.float32))
+    with raises("reverse_into: argument 'y' has elements that share memory"):
+        ops.reverse_into(
+            np.ones(2, np.float32), np.lib.stride_tricks.as_strided(np.ones(1, np.float32), [2], [0])
+        )
     with raises("add: argument 'a' has a mask"):
         ops.add(np.ma.ones(2), np.ones(2))
 
@@ -304,6 +308,51 @@ def test_without_a_vjp_a_gradient_is_an_error_and_not_zero():
         jax.grad(lambda x: ops.repeat(x, 2).sum())(np.ones(2, np.float32))
     with pytest.raises(Exception, match=re.escape(advice)):
         ops.repeat(paddle.to_tensor([1.0], stop_gradient=False), 2).sum().backward()
+
+
+def test_forward_mode_is_an_error_and_not_zero():
+    x = torch.ones(2)
+    with raises("add has no forward-mode derivative"):
+        torch.func.jacfwd(lambda x: ops.add(x, x))(x)
+
+    assert torch.func.jvp(lambda y: y * ops.add(x, x), (x,), (x,))[1].tolist() == [2, 2]
+
+
+def test_a_paddle_gradient_notices_a_saved_tensor_that_has_changed():
+    paddle = import_paddle()
+    w = paddle.ones([2])
+    total = ops.scaled(paddle.to_tensor([1.0, 2.0], stop_gradient=False), w)[0].sum()
+    w.scale_(10)
+
+    with pytest.raises(Exception, match="argument 'w' was changed by an inplace operation"):
+        total.backward()
+
+
+def test_a_second_backward_in_paddle_is_right_or_an_error_but_no_crash():
+    paddle = import_paddle()
+    x = paddle.to_tensor([1.0, 2.0], stop_gradient=False)
+    total = ops.scaled(x, paddle.ones([2]))[0].sum()
+
+    for options in ({"create_graph": True}, {"retain_graph": True}):
+        assert paddle.grad(total, x, **options)[0].tolist() == [2, 4]
+    with pytest.raises(Exception, match="only once"):
+        total.backward()
+
+
+def test_gradients_are_right_under_shard_map(shared_project):
+    code = """
+        import jax, numpy as np
+        from jax.sharding import PartitionSpec as P
+        from tests.test_portable_calls import ops
+        mesh, x, w = jax.sharding.Mesh(jax.devices("cpu"), ("i",)), np.float32([[1, 2], [3, 4]]), np.float32([5, 6])
+        for function in (lambda x, w: ops.scaled(x, w)[0], lambda x, w: x * x * w):
+            sharded = jax.shard_map(function, mesh=mesh, in_specs=(P("i"), P()), out_specs=P("i"))
+            print([g.tolist() for g in jax.grad(lambda x, w: sharded(x, w).sum(), (0, 1))(x, w)])
+    """
+
+    found, expected = shared_project.run(code, cwd=REPOSITORY, JAX_NUM_CPU_DEVICES=2).splitlines()
+
+    assert found == expected
 
 
 def test_autograd_hears_of_a_change_in_place():
@@ -376,11 +425,16 @@ def test_the_first_use_may_be_inside_torch_compile_and_torch_may_come_after_the_
         import sys
         print({{"torch", "jax", "paddle", "numpy"}} & set(sys.modules))
         import torch
-        for function in (lambda x: add(x, x), lambda x: late.ops.scaled(x, x)[0]):
-            print(torch.compile(function, backend="eager", fullgraph=True)(torch.tensor([3.0])).item())
+        from torch._dynamo.testing import CompileCounter
+        # A float makes torch start its trace again.
+        for function in (lambda x, by: add(x, x) * by, lambda x, by: late.ops.scaled(x, x, by)[0]):
+            compiled = torch.compile(function, backend=(counter := CompileCounter()), fullgraph=True, dynamic=True)
+            for x in (torch.full([2], 3.0), torch.full([5], 3.0)):
+                assert (y := compiled(x, 1.0)).equal(function(x, 1.0))
+            print(y[0].item(), counter.frame_count)
     """
 
-    assert shared_project.run(code).split() == ["set()", "6.0", "27.0"]
+    assert shared_project.run(code).split() == ["set()", "6.0", "1", "27.0", "1"]
 
 
 def test_jax_makes_a_real_custom_call_under_jit_vmap_and_grad():

@@ -272,7 +272,7 @@ def test_a_cmake_project_and_a_vendored_library_work_from_a_wheel(project):
     ]
 
 
-@pytest.mark.parametrize("framework", ["ctypes", "torch", "jax", "paddle"])
+@pytest.mark.parametrize("framework", ["ctypes", "torch", "jax", "paddle", "portable"])
 def test_init_makes_a_package_that_builds_and_passes_its_own_test(project, framework):
     assert project.command("init", "My-Ops", "--framework", framework).returncode == 0
     root = project.root / "My-Ops"

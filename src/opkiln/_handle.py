@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from opkiln._errors import LoadError, did_you_mean
@@ -18,18 +18,20 @@ if TYPE_CHECKING:
 Hook = Callable[[Any], object]
 
 
-class Operators:
-    """An extension's operators, by name. The first read of one loads the extension."""
+class Operators(ModuleType):
+    """An extension's operators, by name. The first read of one loads the extension.
+
+    It is a module because torch.compile really reads a module's attribute, where it would trace the load.
+    """
 
     def __init__(self, handle: Handle) -> None:
+        super().__init__(f"opkiln.operators.{handle.request.name}")
         self.__handle = handle
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name.endswith("__"):
+        if _is_special(name):
             raise AttributeError(name)
-        # Two steps, since a tracing compiler runs the first and follows the second.
-        self.__handle.prepare(name)
-        return self.__handle.prepared(name)
+        return self.__handle.operator(name)
 
     def __dir__(self) -> list[str]:
         loaded = self.__handle.visible()
@@ -58,7 +60,6 @@ class Handle:
         self.loaded: Loaded | None = None
         """Set only once every hook has finished."""
         self.origin: str | None = None
-        self._prepared: dict[str, Any] = {}
         self._failed: Hashable = None
         self._load_begun = False
         self._in_hooks = threading.local()
@@ -72,20 +73,17 @@ class Handle:
         """A hook's own thread sees the library before the others do."""
         return getattr(self._in_hooks, "loaded", None) or self.loaded
 
-    @runs_while_tracing
-    def prepare(self, name: str) -> None:
+    def operator(self, name: str) -> Any:
         from opkiln import _loader
 
         loaded = self.visible() or self.load(force=False)
         if name not in loaded.opened.names:
             raise AttributeError(_unknown_operator(self.request, name, loaded))
         with _loader.lock:
-            self._prepared[name] = loaded.operator(name)
+            operator = loaded.operator(name)
             if loaded is self.loaded:
-                vars(self.ops)[name] = self._prepared[name]  # later reads never come here
-
-    def prepared(self, name: str) -> Any:
-        return self._prepared[name]
+                vars(self.ops)[name] = operator  # later reads never come here
+            return operator
 
     @runs_while_tracing
     def refresh(self, force: bool) -> None:
@@ -162,8 +160,12 @@ class Handle:
 
     def _hide_operators(self) -> None:
         self.loaded = None
-        for name in [name for name in vars(self.ops) if not name.startswith("_Operators__")]:
+        for name in [name for name in vars(self.ops) if not _is_special(name)]:
             del vars(self.ops)[name]
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("_Operators__") or (name.startswith("__") and name.endswith("__"))
 
 
 def _name_of(hook: Hook) -> Hashable:

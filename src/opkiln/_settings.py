@@ -21,6 +21,11 @@ class Settings(NamedTuple):
     jit: bool
     verbose: bool
     fast_headers: bool
+    remote: str | None
+    remote_push: bool
+    signing_key: str | None
+    trusted_keys: str | None
+    """Empty is not None: a key that a script failed to read must not turn the check off."""
     shared_slots: AbstractContextManager[object] | None = None
     """Held for each compile, by builds that run at once and must share `jobs` between them."""
 
@@ -33,7 +38,15 @@ def read_settings() -> Settings:
         jit=_switch("OPKILN_JIT", True),
         verbose=_switch("OPKILN_VERBOSE", False),
         fast_headers=_switch("OPKILN_FAST_HEADERS", True),
+        remote=os.environ.get("OPKILN_REMOTE", "").strip() or None,
+        remote_push=_switch("OPKILN_REMOTE_PUSH", False),
+        signing_key=os.environ.get("OPKILN_SIGNING_KEY"),
+        trusted_keys=os.environ.get("OPKILN_TRUSTED_KEYS"),
     )
+
+
+def read_launcher() -> tuple[str, ...]:
+    return tuple(_read("OPKILN_LAUNCHER", _split, "balanced quotes", []))
 
 
 def read_words(variable: str) -> list[str]:

@@ -38,8 +38,9 @@ class Built(NamedTuple):
 
 def build_library(job: Job, store: Store, force: bool) -> Built:
     name, started = job.request.name, time.time() - _CLOCK_MARGIN_SECONDS
+    is_plain = job.settings.verbose or bool(job.settings.shared_slots)  # others write to the terminal too
     with (
-        Progress(f"building {name}", f"built {name}", plain=job.settings.verbose) as progress,
+        Progress(f"building {name}", f"built {name}", plain=is_plain) as progress,
         open_workshop(job, store, force) as shop,
     ):
         if job.request.cmake:

@@ -19,7 +19,8 @@ from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.publish import publish
-from opkiln._toolchain import flags, nvcc
+from opkiln._spec.request import LANGUAGES
+from opkiln._toolchain import flags, launchers, nvcc
 from opkiln._variants import version_numbers
 
 _OBJECT = "unit.o"
@@ -61,7 +62,9 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
             shop.compilers[unit.language].include_dirs,
             flags.values_of(shop.flags[unit.language], ["-D"]),
         )
-        observer.compiled(unit.source, [*headers, *_unlisted(scanned, headers)], search, shop.root, defines)
+        # A launcher's cache may give the list of an earlier compile, in which other files had the same text.
+        unlisted = scanned if shop.compilers[unit.language].launcher else _unlisted(scanned, headers)
+        observer.compiled(unit.source, [*headers, *unlisted], search, shop.root, defines)
         observer.read(named)
         path = os.path.join(folder, _OBJECT)
         if not observer.unsettled:
@@ -117,26 +120,33 @@ def command_for(
     ]
     if is_cuda:
         header_flags, host = nvcc.with_paths_kept(header_flags), nvcc.for_host(host)
-    kind = "cu" if is_cuda else unit.language
-    return [*compiler.words, *header_flags, *host, *_flags(shop, unit), "-x", kind, "-c", unit.source]
+    # With -x, distcc's host would preprocess a C++ source a second time.
+    is_plain = unit.language == "c++" == LANGUAGES.get(os.path.splitext(unit.source)[1])
+    kind = [] if is_plain else ["-x", "cu" if is_cuda else unit.language]
+    return [*compiler.words, *header_flags, *host, *_flags(shop, unit), *kind, "-c", unit.source]
 
 
 def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str, rule: str) -> Outcome:
-    argv = [
-        *shop.compilers[unit.language].launcher,
-        *command_for(shop, unit, choice.flags(), choice.shown_folders()),
-    ]
+    compiler = shop.compilers[unit.language]
+    argv = command_for(shop, unit, choice.flags(), choice.shown_folders())
     argv += ["-MD", "-MT", depfile.TARGET, "-MF", rule, "-o", output]
     tuning = choice.tuning()
     if unit.language == "cuda" and shop.toolkit:
-        # Otherwise nvcc puts a process id and random numbers in the object.
-        argv.append("--objdir-as-tempdir")
+        # Otherwise nvcc puts a process id and random numbers in the object. sccache moves those files itself.
+        argv += [] if launchers.may_distribute(compiler.launcher) else ["--objdir-as-tempdir"]
         if version_numbers(shop.toolkit.version) >= (12, 9):
             argv.append(f"--frandom-seed={int(digest.of_value(shop.name_of(unit.source))[:7], 16)}")
         has_own = any(re.match(r"--threads|-t\d*$", flag) for flag in shop.flags["cuda"])
         tuning = [f"--threads={shop.cuda_threads}"] if shop.cuda_threads > 1 and not has_own else []
     with choice.pinned():
-        outcome = shop.run(argv, tuning, ENVIRONMENT if choice.is_lean() else {})
+        outcome = shop.run([*compiler.launcher, *argv], tuning, ENVIRONMENT if choice.is_lean() else {})
+        is_foreign = launchers.may_distribute(compiler.launcher) and unit.language != "cuda" and os.path.exists(output)
+        if is_foreign and not outcome.status and (other := launchers.other_compiler_of(output, compiler.version)):
+            _log.warn_once(
+                f"a host of {compiler.launcher[-1]} has {other}, and this one {compiler.version}, so its objects "
+                "are compiled again here. Install the same compiler on every host."
+            )
+            outcome = shop.run(argv, tuning)
     # Where SIGCHLD is ignored, every exit status reads 0.
     if not outcome.status and not (os.path.exists(output) and os.path.exists(rule)):
         return outcome._replace(

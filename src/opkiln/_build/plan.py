@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import sysconfig
 from collections.abc import Sequence
 
 from opkiln._cache.anchors import is_within
+from opkiln._host import python
 from opkiln._job import Job
 from opkiln._spec.exports import export_header
 from opkiln._toolchain import nvcc
@@ -181,14 +181,9 @@ def generated_headers(job: Job) -> dict[str, str]:
     return headers
 
 
-def python_include_dirs() -> list[str]:
-    paths = sysconfig.get_paths("posix_prefix")
-    return list(dict.fromkeys((paths["include"], paths["platinclude"])))
-
-
 def fixed_include_dirs(job: Job) -> list[str]:
     """Their files count as the framework's and Python's identity."""
-    return [*job.framework.include_dirs(), *(python_include_dirs() if job.framework.uses_python else ())]
+    return [*job.framework.include_dirs(), *(python.include_dirs() if job.framework.uses_python else ())]
 
 
 def family_flags(family: str, language: str) -> list[str]:

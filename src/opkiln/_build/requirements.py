@@ -6,9 +6,8 @@ import os
 import sysconfig
 from pathlib import Path
 
-from opkiln._build import plan
 from opkiln._errors import UnavailableError
-from opkiln._host import find_program
+from opkiln._host import find_program, python
 from opkiln._job import Job
 
 
@@ -31,7 +30,7 @@ def require_tools(job: Job) -> None:
     if job.request.cmake:
         cmake_tool("cmake"), cmake_tool("ninja")
     if job.framework.uses_python and not os.path.isfile(
-        header := f"{plan.python_include_dirs()[0]}/Python.h"
+        header := f"{python.include_dirs()[0]}/Python.h"
     ):
         raise UnavailableError(
             f"{header} does not exist: this Python came without its C headers. "

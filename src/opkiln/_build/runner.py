@@ -16,6 +16,8 @@ from opkiln import _log
 from opkiln._errors import UnavailableError
 from opkiln._host import resources
 from opkiln._settings import Settings
+from opkiln._toolchain import launchers
+from opkiln._toolchain.commands import words_of
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -43,16 +45,43 @@ class Outcome(NamedTuple):
         return killed or (self.status != 0 and bool(_STARVED.search(self.output)))
 
 
+class SharedSlots:
+    """The compiles that several builds may run between them."""
+
+    def __init__(self, count: int) -> None:
+        self._free, self._closed = threading.Semaphore(count), False
+
+    def __enter__(self) -> None:
+        self._free.acquire()
+        if self._closed:
+            self._free.release()
+            raise Abandoned
+
+    def __exit__(self, *error: object) -> None:
+        self._free.release()
+
+    def close(self) -> None:
+        """No more compiles start."""
+        self._closed = True
+
+
 def job_count(settings: Settings, memory_each: int) -> int:
+    """How many jobs fit on this machine."""
     return settings.jobs or max(1, min(resources.cores(), resources.free_memory() // memory_each))
+
+
+def compile_count(settings: Settings, memory_each: int, with_cuda: bool) -> int:
+    """How many compiles to run at once, here or on a launcher's hosts."""
+    # Each of nvcc's threads is a whole compile, which takes more memory than the host's.
+    here = job_count(settings, memory_each * 2 if with_cuda else memory_each)
+    return settings.jobs or max(here, launchers.remote_slots(words_of("CXX")[0], with_cuda))
 
 
 def share_out(settings: Settings, memory_each: int, files: int, architectures: int) -> tuple[int, int]:
     """How many files to compile at once, and how many GPU architectures of each. 0 means no CUDA file."""
     if files <= 1 and architectures <= 1:
         return 1, 1
-    # Each of nvcc's threads is a whole compile, which takes more memory than the host's.
-    slots = job_count(settings, memory_each * 2 if architectures else memory_each)
+    slots = compile_count(settings, memory_each, architectures > 0)
     jobs = min(slots, files)
     return jobs, 1 if settings.shared_slots else max(1, min(architectures, slots // jobs))
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,32 +32,36 @@ def add_to(commands: Commands) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    settings, results = read_settings(), []
-    database: list[dict[str, object]] = []
-    for request in targets.requests_in(arguments.target, arguments.names):
-        try:
-            # First, since an editor is needed most when the build fails.
-            database += _compile_commands(request, settings) if arguments.compile_commands else []
-            library = resolve(request, settings, arguments.force).library
-            results.append({"name": request.name, "origin": library.origin, "path": library.path})
-        except OpkilnError as error:
-            print(f"opkiln: {error}", file=sys.stderr)
-            results.append({"name": request.name, "error": str(error)})
+    from opkiln._resolve.fanout import resolve_all
+
+    settings, declared = read_settings(), targets.requests_in(arguments.target, arguments.names)
+    # First, since an editor is needed most when the build fails.
     if arguments.compile_commands:
-        try:
-            arguments.compile_commands.parent.mkdir(parents=True, exist_ok=True)
-            arguments.compile_commands.write_text(json.dumps(database, indent=2) + "\n", encoding="utf-8")
-        except OSError as error:
-            raise DeclarationError(f"cannot write {arguments.compile_commands} ({error.strerror}).") from None
-    rows = [(result["name"], result.get("origin", "failed"), result.get("path", "")) for result in results]
+        _write_database(arguments.compile_commands, declared, settings)
+    requests, results, rows = targets.at_each_cpu_level(declared), [], []
+    for request, outcome in zip(requests, resolve_all(requests, settings, arguments.force), strict=True):
+        result = {"name": request.name, **({"cpu_level": request.as_for_cpu} if request.as_for_cpu else {})}
+        if isinstance(outcome, OpkilnError):
+            print(f"opkiln: {outcome}", file=sys.stderr)
+            result["error"] = str(outcome)
+        else:
+            result |= {"origin": outcome.library.origin, "path": outcome.library.path}
+        results.append(result)
+        rows.append((targets.title_of(request), result.get("origin", "failed"), result.get("path", "")))
     report(arguments, {"extensions": results}, table(rows))
     return int(any("error" in result for result in results))
 
 
-def _compile_commands(request: Request, settings: Settings) -> list[dict[str, object]]:
+def _write_database(path: Path, requests: Sequence[Request], settings: Settings) -> None:
     from opkiln._build.database import compile_commands
 
-    if request.library:
-        return []
-    dependencies = [resolve(dependency, settings) for dependency in request.depends]
-    return compile_commands(locate(request, settings, dependencies, use=False)[0])
+    database: list[dict[str, object]] = []
+    for request in (request for request in requests if not request.library):
+        with contextlib.suppress(OpkilnError):  # the build meets the same error, and reports it
+            dependencies = [resolve(dependency, settings) for dependency in request.depends]
+            database += compile_commands(locate(request, settings, dependencies, use=False)[0])
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(database, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise DeclarationError(f"cannot write {path} ({error.strerror}).") from None

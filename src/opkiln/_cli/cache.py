@@ -1,4 +1,4 @@
-"""`opkiln cache list | prune | clear | verify`."""
+"""`opkiln cache list | prune | clear | verify`, and the place of `push | pull`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from opkiln._cache import upkeep
 from opkiln._cache.location import readable_stores
 from opkiln._cache.store import Store
+from opkiln._cli import transfer
 from opkiln._cli.output import add_report, in_units, report, table
 from opkiln._settings import parse_size, read_settings
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def add_to(commands: Commands) -> None:
-    parser = commands.add_parser("cache", help="look at the cache, or make room in it")
+    parser = commands.add_parser("cache", help="look at the cache, make room in it, or share it")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
     add_report(actions, "list", "show the libraries and precompiled headers, and the space in use", _list)
     prune = add_report(
@@ -27,6 +28,7 @@ def add_to(commands: Commands) -> None:
     prune.add_argument("--size", type=size, help="such as 500M, in place of OPKILN_CACHE_SIZE")
     add_report(actions, "clear", "remove all that no process is using", _prune).set_defaults(size=0)
     add_report(actions, "verify", "check every file's digest, and remove the damaged ones", _verify)
+    transfer.add_to(actions)
 
 
 def size(text: str) -> int:

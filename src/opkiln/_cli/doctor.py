@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from opkiln import __version__, _host
+from opkiln._cache import digest
 from opkiln._cli import targets
 from opkiln._cli.output import add_report, in_units, report, table
 from opkiln._errors import OpkilnError, UnavailableError
@@ -29,7 +30,7 @@ _VARIABLES = (
     "TORCH_CUDA_ARCH_LIST",
     "MAX_JOBS",
 )
-_SETTINGS = ("CACHE_DIR", "CACHE_SIZE", "JOBS", "JIT", "VERBOSE", "FAST_HEADERS", "FRAMEWORKS", "PREBUILD")
+_MAY_HOLD_SECRETS = ("OPKILN_REMOTE", "OPKILN_SIGNING_KEY", "OPKILN_TRUSTED_KEYS")
 
 
 class Row(NamedTuple):
@@ -49,7 +50,7 @@ def add_to(commands: Commands) -> None:
 
 def _execute(arguments: argparse.Namespace) -> int:
     _host.require_linux()
-    rows = [*_system(), *_compilers(), *_cuda(), *_frameworks(), *_environment()]
+    rows = [*_system(), *_remote(), *_compilers(), *_cuda(), *_frameworks(), *_environment()]
     rows += _extensions(arguments.target) if arguments.target else []
     shown = [
         (
@@ -72,14 +73,13 @@ def _check(section: str, name: str, find: Callable[[], str], failing: str = "pro
 
 
 def _system() -> Iterator[Row]:
-    from opkiln._build.plan import python_include_dirs
     from opkiln._cache.location import writable_store
-    from opkiln._host import cpu, resources
+    from opkiln._host import cpu, python, resources
     from opkiln._spec.targets import CPU_LEVELS
 
     yield Row("system", "opkiln", "ok", __version__)
     yield Row("system", "Python", "ok", f"{platform.python_version()} at {sys.executable}")
-    header = f"{python_include_dirs()[0]}/Python.h"
+    header = f"{python.include_dirs()[0]}/Python.h"
     yield Row("system", "Python.h", "ok" if os.path.isfile(header) else "absent", header)
     levels = [
         name
@@ -146,12 +146,30 @@ def _environment() -> Iterator[Row]:
     from opkiln._toolchain import commands
 
     names = (
-        *(f"OPKILN_{name}" for name in _SETTINGS),
+        *sorted(name for name in os.environ if name.startswith("OPKILN_")),
         *_VARIABLES,
         *commands.FLAG_VARIABLES,
         *commands.SEARCH_VARIABLES,
     )
-    return (Row("environment", name, "set", os.environ[name]) for name in names if name in os.environ)
+    for name in filter(os.environ.__contains__, names):
+        yield Row(
+            "environment", name, "set", "(not shown)" if name in _MAY_HOLD_SECRETS else os.environ[name]
+        )
+
+
+def _remote() -> Iterator[Row]:
+    def ask() -> str:
+        from opkiln._remote.cache import RemoteCache
+
+        settings = read_settings()
+        remote = RemoteCache(settings, settings.remote_push, complain=lambda problem: None)
+        if settings.remote_push:
+            remote.require_writing()
+        list(remote.entries_of("0" * digest.LENGTH))
+        return f"{remote.title} answers"
+
+    if os.environ.get("OPKILN_REMOTE", "").strip():
+        yield _check("system", "remote", ask)
 
 
 def _extensions(target: str) -> Iterator[Row]:

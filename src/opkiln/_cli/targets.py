@@ -18,6 +18,17 @@ def requests_in(target: str, names: Sequence[str] = ()) -> list[Request]:
     return [declared.request(name) for name in names or declared.requests]
 
 
+def at_each_cpu_level(requests: Sequence[Request]) -> list[Request]:
+    """Each once for every level that it, or what it depends on, has for this kind of machine."""
+    from opkiln._job.cpu import for_each_level
+
+    return [variant for request in requests for variant in for_each_level(request)]
+
+
+def title_of(request: Request) -> str:
+    return f"{request.name} ({request.as_for_cpu})" if request.as_for_cpu else request.name
+
+
 def _file_of(target: str) -> str:
     if os.path.isfile(target) or os.path.isfile(os.path.join(target, FILE_NAME)):
         return target

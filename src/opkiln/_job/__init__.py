@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -134,10 +135,11 @@ class Job:
             *(folder for listed in self.search_variables.values() for folder in listed),
         ]
         # These are known by position, so moving them costs no compile. Their content is still checked.
+        numbers = itertools.count(1)
         for folder in outside:
             is_movable = os.path.isabs(folder) and folder.rstrip("/") not in _SYSTEM_SEARCH
             if is_movable and not is_within_any(folder, folders.values()):
-                folders[f"dir{len(folders)}"] = folder.rstrip("/")
+                folders[f"dir{next(numbers)}"] = folder.rstrip("/")
         for label, prefix in (("prefix", sys.prefix), ("python", sys.base_prefix)):
             if prefix not in (*_SYSTEM_FOLDERS, *folders.values()):
                 folders[label] = prefix
@@ -172,7 +174,7 @@ class Job:
         request, abstract = self.request, self.anchors.abstract
         description: dict[str, object] = request._asdict()
         # A library for more GPUs serves a request for fewer, so architectures are matched, not keyed.
-        for name in ("root", "package", "cuda_archs"):
+        for name in ("root", "package", "cuda_archs", "as_for_cpu"):
             del description[name]
         description |= {
             "sources": [[abstract(path), _digest_of_source(request, path)] for path in self.sources],

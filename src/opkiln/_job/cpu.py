@@ -16,14 +16,32 @@ def levels_for(request: Request, machine: str) -> list[str]:
     ]
 
 
+def for_each_level(request: Request) -> list[Request]:
+    """One request for each library that some CPU would choose, of this extension or of one that it depends on."""
+
+    def declared(request: Request) -> list[list[str]]:
+        own = levels_for(request, _host.machine())
+        return [*([own] if own else []), *(levels for other in request.depends for levels in declared(other))]
+
+    def as_for(request: Request, level: str) -> Request:
+        return request._replace(
+            as_for_cpu=level, depends=tuple(as_for(other, level) for other in request.depends)
+        )
+
+    order, lists = list(CPU_LEVELS), declared(request)
+    lowest = max((order.index(levels[0]) for levels in lists), default=0)
+    return [
+        as_for(request, level) for level in order[lowest:] if any(level in levels for levels in lists)
+    ] or [request]
+
+
 def best_level(request: Request) -> str | None:
     """None, for the compiler's default, on a kind of machine for which no level is declared."""
     levels = levels_for(request, _host.machine())
-    runnable = [
-        level for level in levels if request.for_wheel or cpu.features().issuperset(CPU_LEVELS[level][1])
-    ]
+    features = frozenset(CPU_LEVELS[request.as_for_cpu][1]) if request.as_for_cpu else cpu.features()
+    runnable = [level for level in levels if request.for_wheel or features.issuperset(CPU_LEVELS[level][1])]
     if levels and not runnable:
-        missing = [feature for feature in CPU_LEVELS[levels[0]][1] if feature not in cpu.features()]
+        missing = [feature for feature in CPU_LEVELS[levels[0]][1] if feature not in features]
         raise UnavailableError(
             f"extension {request.name!r} needs a CPU of level {levels[0]} or higher, and this one lacks "
             f"{', '.join(missing)}. Add a lower level to 'cpu_variants'."

@@ -36,6 +36,10 @@ class Cuda:
         is_native = self.chosen_by_flags and any(flag.endswith("native") for flag in self._request.cudaflags)
         return [f"sm_{major}{minor}" for major, minor in gpu.visible()] if is_native else []
 
+    def audience(self) -> list[object]:
+        """Equal on two machines that would build for the same GPUs."""
+        return [*self.listed] or [*sorted(set(gpu.visible()))]
+
     def codes_to_build(self, offered: Collection[int], version: str) -> tuple[str, ...]:
         """`offered` are the architectures that nvcc has, such as 90."""
         name = self._request.name

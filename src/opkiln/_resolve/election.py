@@ -1,76 +1,85 @@
-"""One process builds, and the others that want the same library wait for it."""
+"""One process fetches or builds, and the others that want the same library wait for it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from opkiln._cache.location import writable_store
 from opkiln._cache.locks import BuildLock
 from opkiln._cache.store import Store
-from opkiln._errors import BuildError, UnavailableError
+from opkiln._errors import BuildError, UnavailableError, is_repeatable
 from opkiln._job import Job
 from opkiln._log import warn_once
+from opkiln._resolve.lookup import cached
 from opkiln._resolve.reasons import note_build, why_no_library, why_not_cached, why_not_prebuilt
 from opkiln._variants import Library
 
+_Produced = tuple[Library | None, bool]
+"""The library, and whether it is still what the sources say."""
 
-def build_or_wait(job: Job, force: bool, cached: Callable[[Job], Library | None]) -> Library:
-    require_compiling(job)
-    if not force and (turned_down := why_not_prebuilt(job)):
-        warn_once(
-            f"compiling {job.request.name} from its sources, since no shipped library fits: {' | '.join(turned_down)}"
-        )
-    store = writable_store(job.settings.cache_dir)
-    library, current = _elect(job, store, force, cached)
+
+def fetch_or_build(job: Job, force: bool) -> Library:
+    if force or not job.settings.remote:
+        require_compiling(job)
+    library, current = _elect(job, force, _fetch_or_build)
     if not current:  # a file was edited meanwhile
-        library, current = _elect(Job(job.request, job.settings, job.dependencies), store, False, cached)
+        library, current = _elect(Job(job.request, job.settings, job.dependencies), False, _fetch_or_build)
     if not current:
         warn_once(
             f"{job.request.name} is not cached: its files keep changing, or the compiler cannot list their names "
             "(a newline or a backslash in a path). OPKILN_VERBOSE=1 shows which."
         )
+    assert library
     return library
 
 
-def require_compiling(job: Job) -> None:
-    """Raises unless this machine may and can compile the job."""
+def fetch(job: Job) -> Library | None:
+    """From the remote cache, if it is there now."""
+
+    def produce(job: Job, store: Store, force: bool, lock: BuildLock) -> _Produced:
+        from opkiln._resolve.fleet import Fleet
+
+        return Fleet(job, store).fetch(), True
+
+    return _elect(job, False, produce)[0] if job.settings.remote else None
+
+
+def require_compiling(job: Job, from_remote: Iterable[str] | None = None) -> None:
+    """Raises unless this machine may and can compile the job. `from_remote` is why the remote gave nothing."""
     from opkiln._build.requirements import require_tools
 
     name = job.request.name
+    unasked = ["it is asked only by a load"] if job.settings.remote else []
+    remote = [f"remote: {reason}" for reason in (unasked if from_remote is None else from_remote)]
     if not job.settings.jit:
         raise UnavailableError(
-            f"cannot load extension {name!r}: no library fits, and compiling is off.{_indented(why_no_library(job))}\n"
+            f"cannot load extension {name!r}: no library fits, and compiling is off."
+            f"{_indented([*why_no_library(job), *remote])}\n"
             "Unset OPKILN_JIT (now 0) to compile it here, or fill the cache on a machine that may compile."
         )
     try:
         require_tools(job)
     except UnavailableError as error:
-        turned_down = _indented([*why_not_prebuilt(job), *why_not_cached(job)])
-        remark = (
-            f"\nExtension {name!r} must be compiled, since no library fits:{turned_down}"
-            if turned_down
-            else ""
-        )
-        raise UnavailableError(f"{error}{remark}") from None
+        turned_down = _indented([*why_not_prebuilt(job), *why_not_cached(job), *remote])
+        remark = f"\nExtension {name!r} must be compiled, since no library fits:{turned_down}"
+        raise UnavailableError(f"{error}{remark if turned_down else ''}") from None
 
 
 def _indented(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _elect(
-    job: Job, store: Store, force: bool, cached: Callable[[Job], Library | None]
-) -> tuple[Library, bool]:
-    """The library, and whether it is still what the sources say."""
+def _elect(job: Job, force: bool, produce: Callable[[Job, Store, bool, BuildLock], _Produced]) -> _Produced:
+    store = writable_store(job.settings.cache_dir)
     while True:
         with _storage_errors(job, store), BuildLock(store, job.key) as lock:
             word = None if lock.acquire() else _wait(job, lock)
             if not force and (found := cached(job)):
                 return found, True
             if word is None:
-                return _build(job, store, force, lock)
+                return produce(job, store, force, lock)
         if "error" in word:
             from opkiln._build.library import state_of_sources
 
@@ -78,14 +87,36 @@ def _elect(
                 raise BuildError(word["error"])
 
 
+def _fetch_or_build(job: Job, store: Store, force: bool, lock: BuildLock) -> _Produced:
+    if not job.settings.remote:
+        return _build(job, store, force, lock)
+    from opkiln._resolve.fleet import Fleet
+
+    fleet = Fleet(job, store)
+    if not force and (library := fleet.fetch()):
+        return library, True
+    with contextlib.nullcontext() if force else fleet.turn(job.can_compile()) as library:
+        if library:
+            return library, True
+        require_compiling(job, fleet.reasons)
+        built, current = _build(job, store, force, lock)
+        if current:
+            fleet.push(built)
+        return built, current
+
+
 def _build(job: Job, store: Store, force: bool, lock: BuildLock) -> tuple[Library, bool]:
     from opkiln._build.library import build_library, state_of_sources
 
+    if not force and (turned_down := why_not_prebuilt(job)):
+        warn_once(
+            f"compiling {job.request.name} from its sources, since no shipped library fits: {' | '.join(turned_down)}"
+        )
     sources = state_of_sources(job)
     try:
         built = build_library(job, store, force)
     except BuildError as error:
-        if error._repeatable:
+        if is_repeatable(error):
             lock.leave_word({"error": str(error), "sources": sources})
         raise
     if not job.request.for_wheel:

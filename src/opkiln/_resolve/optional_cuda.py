@@ -14,7 +14,7 @@ from opkiln._variants import Library
 Attempt = tuple[Job, Library | None]
 
 
-def choose(attempt: Callable[[str], Attempt], settings: Settings) -> Attempt:
+def choose(attempt: Callable[[str], Attempt], settings: Settings, may_fetch: bool) -> Attempt:
     try:
         job, library = attempt("required")
     except UnavailableError as error:
@@ -23,6 +23,11 @@ def choose(attempt: Callable[[str], Attempt], settings: Settings) -> Attempt:
     if library:
         return job, library
     if not job.can_compile():
+        if may_fetch and settings.remote and not _library_without_cuda(attempt):
+            from opkiln._resolve.election import fetch
+
+            if library := fetch(job):
+                return job, library
         if gpu.visible():
             reason = (
                 job.commands["cuda"].obstacle or "No library has code for this GPU, and none can be built."
@@ -31,10 +36,14 @@ def choose(attempt: Callable[[str], Attempt], settings: Settings) -> Attempt:
         return attempt("off")
     # With no GPU to use it on, the CUDA part is not worth a compile that a shipped library would spare.
     if job.request.package and job.sources and not gpu.visible():
-        try:
-            plain, library = attempt("off")
-        except UnavailableError:
-            return job, None
+        library = _library_without_cuda(attempt)
         if library and library.origin == "prebuilt":
-            return plain, library
+            return attempt("off")
     return job, None
+
+
+def _library_without_cuda(attempt: Callable[[str], Attempt]) -> Library | None:
+    try:
+        return attempt("off")[1]
+    except UnavailableError:
+        return None

@@ -10,8 +10,9 @@ from opkiln._cache import digest
 from opkiln._cache.inputs import Checker, Inputs
 from opkiln._job import Job
 from opkiln._records import TypedDict
+from opkiln._resolve.lookup import against_machine
 from opkiln._spec.request import Request
-from opkiln._variants import Library, Record, host_for, objections
+from opkiln._variants import Library, Record
 
 # The dot keeps it out of import's way.
 FOLDER = "opkiln.prebuilt"
@@ -54,7 +55,7 @@ def candidates(job: Job) -> Iterator[tuple[Library | None, list[str]]]:
             label = read_label(f"{folder}/{name}")
             record = label["record"]
             library = Library(f"{folder}/{name}/{record['file']}", label["identity"], record, "prebuilt")
-            reasons = _against_machine(job, record) or _against_sources(job, label) or _damage(library, label)
+            reasons = _misfits(job, record) or _against_sources(job, label) or _damage(library, label)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             yield None, [f"cannot read {folder}/{name} ({error})"]
         else:
@@ -78,15 +79,10 @@ def _against_sources(job: Job, label: Label) -> list[str]:
     return list(Checker(job.anchors).changes(label["inputs"]))
 
 
-def _against_machine(job: Job, record: Record) -> list[str]:
-    reasons = objections(record, host_for(record, job.framework.facts), every_gpu=job.can_compile())
+def _misfits(job: Job, record: Record) -> list[str]:
+    reasons = against_machine(job, record, every_gpu=job.can_compile())
     if record["needs"] != [dependency.library.record["soname"] for dependency in job.dependencies]:
         reasons.append("linked to another build of an extension that it depends on")
-    if not reasons and record["libstdcxx"]:
-        from opkiln._host.linker import lacks_version
-
-        if lacks_version("libstdc++.so.6", *record["libstdcxx"]):
-            reasons.append(f"needs {record['libstdcxx'][0]}, which this machine's libstdc++ lacks")
     return reasons
 
 

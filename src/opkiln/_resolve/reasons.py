@@ -11,7 +11,8 @@ from opkiln._cache.inputs import Checker
 from opkiln._cache.location import readable_stores
 from opkiln._cache.store import Store
 from opkiln._job import Job
-from opkiln._resolve import misfits, prebuilt
+from opkiln._resolve import prebuilt
+from opkiln._resolve.lookup import misfits
 
 _SHOWN = 3
 
@@ -22,7 +23,7 @@ def why_not_prebuilt(job: Job) -> list[str]:
         prebuilt.candidates(job) if job.request.package and not job.request.for_wheel else ()
     ):
         place = f" {library.path.split('/')[-2]}" if library else ""
-        lines += [f"prebuilt{place}: {_listed(reasons)}"] if reasons else []
+        lines += [f"prebuilt{place}: {listed(reasons)}"] if reasons else []
     return lines
 
 
@@ -32,7 +33,7 @@ def why_not_cached(job: Job) -> list[str]:
         for result in store.results(job.key):
             reasons = [*Checker(job.anchors).changes(result["inputs"]), *store.damage(result)]
             reasons += misfits(job, result["data"]["record"])
-            lines += [f"cache: {_listed(reasons)}"] if reasons else []
+            lines += [f"cache: {listed(reasons)}"] if reasons else []
     return lines
 
 
@@ -71,6 +72,6 @@ def _last_build_key(job: Job) -> str:
     return digest.of_value(["last build", job.request.name, job.request.root])
 
 
-def _listed(reasons: list[str]) -> str:
+def listed(reasons: list[str]) -> str:
     more = f", and {len(reasons) - _SHOWN} more" if len(reasons) > _SHOWN else ""
     return "; ".join(reasons[:_SHOWN]) + more

@@ -62,6 +62,8 @@ class Request(NamedTuple):
     device_link_flags: tuple[str, ...] = ()
     for_wheel: bool = False
     """It will run on other machines, from a folder that is not known yet."""
+    as_for_cpu: str | None = None
+    """A CPU level: choose among `cpu_variants` as a CPU of that level would."""
 
     def path(self, declared: str) -> str:
         return self.root if declared == "." else os.path.join(self.root, declared)

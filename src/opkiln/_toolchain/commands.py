@@ -7,7 +7,7 @@ import os
 from opkiln._errors import UnavailableError
 from opkiln._host import find_program
 from opkiln._records import NamedTuple
-from opkiln._settings import read_words
+from opkiln._settings import read_launcher, read_words
 
 VARIABLES = {"c": "CC", "c++": "CXX"}
 FLAG_VARIABLES = ("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS")
@@ -66,16 +66,28 @@ def words_of(variable: str) -> tuple[tuple[str, ...], list[str]]:
     launcher = []
     while len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS:
         launcher.append(words.pop(0))
-    return tuple(launcher), words
+    return read_launcher() or tuple(launcher), words
 
 
 def child_environment(cwd: str, scratch: str) -> dict[str, str]:
     environment = dict(os.environ)
-    for variable in ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES", "LANGUAGE", "GCC_COLORS"):
+    for variable in (
+        "DEPENDENCIES_OUTPUT",
+        "SUNPRO_DEPENDENCIES",
+        "LANGUAGE",
+        "GCC_COLORS",
+        "OPKILN_SIGNING_KEY",
+    ):
         environment.pop(variable, None)
+    # sccache starts a server that outlives the build and its scratch folder.
+    if not any(
+        "sccache" in os.environ.get(name, "") for name in ("OPKILN_LAUNCHER", "CUDACXX", *VARIABLES.values())
+    ):
+        environment["TMPDIR"] = scratch
     return environment | {
         "LC_ALL": "C",  # its messages are parsed
         "PWD": cwd,
-        "TMPDIR": scratch,
-        "CCACHE_NODIRECT": "1",  # direct mode misses a new header that shadows an old one
+        # Direct mode misses a new header that shadows an old one.
+        "CCACHE_NODIRECT": "1",
+        "SCCACHE_DIRECT": "false",
     }

@@ -40,10 +40,11 @@ def probe(
     command: Command, language: str, flags: Sequence[str], cwd: str, environment: Mapping[str, str]
 ) -> Compiler:
     words = command.require()
-    for launcher in command.launcher:
+    for launcher in command.launcher[:1]:
         if not find_program(launcher):
             raise UnavailableError(
-                f"the launcher {launcher!r} was not found. Install it, or take it out of {command.variable}."
+                f"the launcher {launcher!r} was not found. "
+                f"Install it, or take it out of OPKILN_LAUNCHER or {command.variable}."
             )
     argv = [*words, *flags, "-w", "-E", "-dM", "-v", "-x", language, os.devnull]
     macros, report = run_probe(argv, cwd, environment)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from opkiln._host import find_program
 from opkiln._log import warn_once
 from opkiln._records import NamedTuple
+from opkiln._settings import read_launcher
 from opkiln._toolchain.commands import Command, words_of
 
 USUAL_HOME = "/usr/local/cuda"
@@ -82,7 +83,10 @@ def find_toolkit(framework: str, wanted: str | None) -> tuple[Command, str | Non
             continue
         for complaint in complaints:
             warn_once(f"{complaint} Using {place.nvcc}.")
-        launcher, words = words_of("CUDACXX") if place.source == "CUDACXX" else ((), [])
+        launcher, words = words_of("CUDACXX") if place.source == "CUDACXX" else (read_launcher(), [])
+        launcher = (
+            () if {"distcc", "icecc"}.intersection(map(os.path.basename, launcher)) else launcher
+        )  # they lack CUDA
         return Command("CUDACXX", launcher, place.sought, place.nvcc, tuple(words[1:])), place.home()
     absent = (
         "no CUDA toolkit was found in CUDACXX, CUDA_HOME, NVIDIA's pip wheels, conda, the PATH or "

@@ -6,7 +6,6 @@ import copy
 import os
 import re
 import shutil
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +13,10 @@ import setuptools
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-from opkiln._build.plan import python_include_dirs
-from opkiln._build.runner import job_count
+from opkiln._build.runner import SharedSlots, compile_count
 from opkiln._errors import OpkilnError
 from opkiln._frameworks import find_framework
-from opkiln._host import find_program
+from opkiln._host import find_program, python
 from opkiln._resolve import resolve
 from opkiln._settings import Settings, read_settings
 from opkiln._spec.request import LANGUAGES, Request
@@ -87,8 +85,8 @@ class BuildExtension(build_ext):
         if is_ours and len(self.extensions) > 1 and not _link_to_each_other(self.extensions):
             has_cuda = any(str(source).endswith(".cu") for ext in self.extensions for source in ext.sources)
             settings = read_settings()
-            jobs = job_count(settings, find_framework("torch").compile_memory * (2 if has_cuda else 1))
-            self._settings = settings._replace(jobs=jobs, shared_slots=threading.Semaphore(jobs))
+            jobs = compile_count(settings, find_framework("torch").compile_memory, has_cuda)
+            self._settings = settings._replace(jobs=jobs, shared_slots=SharedSlots(jobs))
             self.parallel = len(self.extensions)
         super().build_extensions()
 
@@ -121,7 +119,7 @@ class BuildExtension(build_ext):
         if ext.py_limited_api:
             defines.setdefault("Py_LIMITED_API", _OLDEST_LIMITED_API)
         # The plan has these already, and under these names they would tie the cache to this environment.
-        known = [*find_framework("torch").include_dirs(), *python_include_dirs()]
+        known = [*find_framework("torch").include_dirs(), *python.include_dirs()]
         folders = [os.fspath(folder) for folder in (*ext.include_dirs, *compiler.include_dirs)]
         folders = [folder for folder in folders if folder not in known and os.path.isdir(folder)]
         with_cuda = "cudart" in ext.libraries and "c10_cuda" in ext.libraries

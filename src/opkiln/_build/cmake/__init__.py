@@ -14,7 +14,7 @@ from opkiln._build.cmake import model, variables
 from opkiln._build.cmake.tree import Tree, build_tree
 from opkiln._build.progress import Progress
 from opkiln._build.requirements import cmake_tool
-from opkiln._build.runner import job_count
+from opkiln._build.runner import compile_count
 from opkiln._build.workshop import Workshop
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.observe import merge
@@ -39,7 +39,7 @@ def build_target(
         targets = model.targets_for(tree.folder, project.target, name)
         progress.activity = f"building {name}: making {project.target}"
         search = [folder for target in targets for folder in target.include_dirs]
-        jobs = job_count(job.settings, job.framework.compile_memory * (2 if job.cuda else 1))
+        jobs = compile_count(job.settings, job.framework.compile_memory, bool(job.cuda))
         parts, objects = tree.make(project.target, search, jobs)
         files = _collect(targets, shop.folder())
         groups = [group for target in targets for group in target.flag_groups]

@@ -9,7 +9,7 @@ from opkiln._build import plan
 from opkiln._build.headers.orders import Order
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
-from opkiln._toolchain import flags
+from opkiln._toolchain import flags, launchers
 
 
 def order_for(
@@ -18,7 +18,7 @@ def order_for(
     """None where a flag brings in a file that could change what the headers mean."""
     job, compiler, given = shop.job, shop.compilers["c++"], shop.flags["c++"]
     forces = flags.values_of(given, flags.FORCED_INCLUDE_OPTIONS)
-    if not doors or forces or flags.named_files(given, shop.root):
+    if not doors or forces or launchers.may_distribute(compiler.launcher) or flags.named_files(given, shop.root):
         return None
     macros, kept, own = [], [], []
     for option, value in flags.split_options(given, ("-D", "-U", *flags.INCLUDE_OPTIONS)):

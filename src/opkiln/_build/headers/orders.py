@@ -24,6 +24,7 @@ from opkiln._cache.pins import pin
 from opkiln._cache.publish import WORK_PIN, publish, work_folder
 from opkiln._cache.store import Store
 from opkiln._errors import BuildError
+from opkiln._host.python import module_command
 from opkiln._toolchain.commands import SEARCH_VARIABLES, child_environment
 
 ROOM_NEEDED = 2**30
@@ -135,13 +136,12 @@ def start_in_background(store: Store, names: Iterable[str]) -> None:
     """The worker outlives this process, since a script that is being edited may run for a second."""
     if not (names := sorted(names)) or not sys.executable:
         return
-    package_parent = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
-    search_path = os.pathsep.join(filter(None, [package_parent, os.environ.get("PYTHONPATH")]))
+    argv, variables = module_command(f"{__package__}.worker")
     with contextlib.suppress(OSError):
         worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.worker", store.folder, *names],
+            [*argv, store.folder, *names],
             cwd="/",
-            env=os.environ | {"PYTHONPATH": search_path},
+            env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -17,7 +17,7 @@ from opkiln._cache import digest
 from opkiln._cache.pins import pin
 from opkiln._cache.publish import WORK_PIN, add_to_tally
 from opkiln._cache.store import Store
-from opkiln._errors import BuildError
+from opkiln._errors import BuildError, is_repeatable
 from opkiln._frameworks.recipe import SupportRecipe
 from opkiln._toolchain import flags
 
@@ -103,7 +103,7 @@ def give_up_after(shop: Workshop, error: BuildError) -> bool:
     library = support.recipe.library
     names = "|".join(name for _, listed in support.recipe.functions for name in listed)
     missing = rf"undefined [\w ]+:? [`']?((vtable|typeinfo) for {library}::|{library}::(\w+::)*({names})\b)"
-    uncompilable = error._repeatable and f"compiling {support.source}" in str(error)
+    uncompilable = is_repeatable(error) and f"compiling {support.source}" in str(error)
     if not uncompilable and not re.search(missing, str(error)):
         return False
     shop.store.write_note(_failure_key(shop), True)

@@ -10,7 +10,7 @@ from opkiln._build.headers.orders import Order, fill
 from opkiln._build.runner import Runner
 from opkiln._cache import upkeep
 from opkiln._cache.store import Store
-from opkiln._errors import BuildError
+from opkiln._errors import BuildError, is_repeatable
 from opkiln._settings import read_settings
 
 
@@ -22,7 +22,7 @@ def main(folder: str, *names: str) -> None:
             try:
                 fill(store, Order(*order), Runner(verbose=False), wait=False)
             except BuildError as error:
-                if error._repeatable:  # the flags are at fault, so later edits need not try again
+                if is_repeatable(error):  # the flags are at fault, so later edits need not try again
                     store.write_note(name, "failed")
     upkeep.keep_within(store, read_settings().cache_size, started)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +24,12 @@ class Adapter(Framework):
     compile_memory = 2**28
 
     def __init__(self) -> None:
-        from opkiln._cache import digest
-
         self.facts = {"opkiln ABI": f">={ABI_VERSION}"}
-        headers = (f"{top}/{name}" for top, _, names in os.walk(self.folder) for name in names)
-        self.identity = [digest.of_value(sorted(digest.of_file(header)[0] for header in headers))]
+        headers = hashlib.sha256()
+        for path in sorted(f"{top}/{name}" for top, _, names in os.walk(self.folder) for name in names):
+            with open(path, "rb") as file:
+                headers.update(file.read())
+        self.identity = [headers.hexdigest()]
 
     def include_dirs(self) -> list[str]:
         return [self.folder]
@@ -37,9 +39,6 @@ class Adapter(Framework):
 
     def link_flags(self, request: Request) -> list[str]:
         return ["-pthread"]
-
-    def cmake_variables(self) -> dict[str, str]:
-        return {"OPKILN_INCLUDE_DIR": self.folder}
 
     def inspect(self, binary: Binary) -> dict[str, Any]:
         entries = (s.name for s in binary.dynamic if s.defined and s.name.startswith(ENTRY_PREFIX))

@@ -40,7 +40,8 @@ def bind(operator: Operator) -> Callable[..., Any]:
     # Scalars are static by their bits, since 0.0 equals -0.0.
     def traced(bits: Sequence[int], *arrays: Any) -> Any:
         scalars = [abi.scalar_from(word, p.kind) for word, p in zip(bits, schema.scalars, strict=True)]
-        return _differentiable(operator, scalars)(*arrays)
+        axes = frozenset().union(*map(_varying_axes, arrays))
+        return _differentiable(operator, scalars)(*(_varying_over(axes, array) for array in arrays))
 
     traced.__name__ = traced.__qualname__ = schema.name
     jitted = jax.jit(traced, static_argnums=0, inline=True)
@@ -52,6 +53,17 @@ def bind(operator: Operator) -> Callable[..., Any]:
         return schema.returned([found.get(parameter) for parameter in schema.parameters])
 
     return call
+
+
+def _varying_axes(array: Any) -> frozenset[Any]:
+    """The axes of a shard_map along which it differs. An FFI call's results would count as replicated."""
+    described = jax.typeof(array)
+    return frozenset(described.mat.varying if hasattr(described, "mat") else described.vma)
+
+
+def _varying_over(axes: frozenset[Any], array: Any) -> Any:
+    missing = tuple(axes - _varying_axes(array))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 def _array(schema: Schema, parameter: Parameter, value: Any) -> Any:
@@ -80,7 +92,8 @@ def _differentiable(operator: Operator, scalars: Sequence[Any]) -> Callable[...,
     @jax.custom_vjp  # type: ignore[untyped-decorator]
     def function(*arrays: Any) -> Any:
         shapes = operator.shapes.outputs(inputs_of([tuple(array.shape) for array in arrays]))
-        return tuple(_ffi_call(operator, arrays, scalars, shapes))
+        results = _ffi_call(operator, arrays, scalars, shapes)
+        return tuple(_varying_over(_varying_axes(arrays[0]), result) for result in results)
 
     def forward(*arrays: Any) -> Any:
         outputs = function(*arrays)

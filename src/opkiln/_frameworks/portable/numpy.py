@@ -26,6 +26,14 @@ class _Arrays:
             schema.refuse(parameter, "has a mask, which a kernel would not see. Pass its filled().")
         if parameter.role == abi.IN_OUT and (isinstance(value, np.generic) or not value.flags.writeable):
             schema.refuse(parameter, "is read-only, but the operator changes it. Pass a copy.")
+        if (
+            parameter.role == abi.IN_OUT
+            and any(n > 1 and not step for n, step in zip(value.shape, value.strides, strict=True))
+            and value.size
+        ):
+            schema.refuse(
+                parameter, "has elements that share memory, but the operator changes it. Pass a copy."
+            )
         return np.asanyarray(value)
 
     def dtype(self, array: Any) -> str:

@@ -25,29 +25,27 @@ _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "paddle": "Tensor", "numpy": 
 class Operator:
     request: Request
     """The declaration that loaded it last."""
+    bindings: dict[str, Callable[..., Any]]
+    """By framework, each made when its first array comes."""
+    on_torch: Callable[..., Any]
 
     def __init__(self, schema: Schema, library: Library) -> None:
         self.schema, self.library = schema, library
         self.shapes = ShapeRule(schema)
         self.vjp: Callable[..., Any] | None = None
-        self.bindings: dict[str, Callable[..., Any]] = {}
-        """By framework, each made when its first array comes."""
+        self.forget_bindings()
         self.function = _function_for(self)
-
-    def __getattr__(self, name: str) -> Any:
-        # torch.compile runs the first step and follows the second, so it may meet the first tensor.
-        if name != "on_torch":
-            raise AttributeError(name)
-        self.bind_torch()
-        return self.bindings["torch"]
 
     @runs_while_tracing
     def bind_torch(self) -> None:
-        vars(self)["on_torch"] = self._binding("torch")
+        if self.on_torch is not self.bindings.get("torch"):
+            self.on_torch = self._binding("torch")
 
     def forget_bindings(self) -> None:
         self.bindings = {}
-        vars(self).pop("on_torch", None)
+        self.on_torch = lambda *arguments: self.on_other(
+            arguments
+        )  # a new object, which compiled code notices
 
     def on_other(self, arguments: Sequence[Any]) -> Any:
         """Each binding refuses an array that is not its framework's."""
@@ -156,6 +154,8 @@ def _function_for(operator: Operator) -> Callable[..., Any]:
         if named or len(arguments) != arity:
             arguments = schema.bind(arguments, named)
         if hasattr(arguments[first], "__torch_function__"):
+            # Two steps, since torch.compile runs the first and follows the second.
+            operator.bind_torch()
             return operator.on_torch(*arguments)
         return operator.on_other(arguments)
 

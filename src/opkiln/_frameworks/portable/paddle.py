@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 
+from opkiln._errors import OpkilnError
 from opkiln._frameworks.portable import direct
 from opkiln._frameworks.portable.operators import Operator
 from opkiln._frameworks.portable.schema import Parameter, Schema
@@ -17,15 +18,27 @@ def bind(operator: Operator) -> Callable[..., Any]:
 
     class Differentiable(paddle.autograd.PyLayer):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, *arguments: Any) -> Any:
+        def forward(context: Any, spent: list[bool], *arguments: Any) -> Any:
+            context.spent = spent
             values = direct.run(operator, arrays, arguments)
             context.scalars = {p.position: values[p.position] for p in schema.scalars}
-            context.save_for_backward(*(values[p.position] for p in (*schema.arrays, *schema.outputs)))
+            saved = [values[p.position] for p in (*schema.arrays, *schema.outputs)]
+            context.save_for_backward(*saved)
+            context.versions = [tensor.inplace_version for tensor in saved]
             context.wanted = [not values[p.position].stop_gradient for p in schema.arrays]
             return schema.returned(values)
 
         @staticmethod
         def backward(context: Any, *grads: Any) -> Any:
+            context.spent.append(not paddle.is_grad_enabled())
+            # Paddle checks this only for its own operators.
+            for p, tensor, version in zip(
+                (*schema.arrays, *schema.outputs), context.saved_tensor(), context.versions, strict=True
+            ):
+                if tensor.inplace_version != version:
+                    schema.refuse(
+                        p, "was changed by an inplace operation, and the gradient needs it. Change a clone."
+                    )
             saved = iter(context.saved_tensor())
             inputs = [
                 context.scalars[p.position] if p in schema.scalars else next(saved) for p in schema.inputs
@@ -49,9 +62,22 @@ def bind(operator: Operator) -> Callable[..., Any]:
             operator.refuse_gradient()
         # Paddle would count a tensor that is given for a scalar among the layer's inputs.
         pairs = zip(schema.inputs, arguments, strict=True)
-        return Differentiable.apply(
-            *(schema.scalar(p, value) if p in schema.scalars else value for p, value in pairs)
+        spent: list[bool] = []
+        results = Differentiable.apply(
+            spent, *(schema.scalar(p, value) if p in schema.scalars else value for p, value in pairs)
         )
+
+        def refuse_second_pass(gradient: Any) -> None:
+            """Paddle frees a layer after one pass, even with retain_graph, and would crash in the next."""
+            if any(spent):
+                raise OpkilnError(
+                    f"{schema.name}: Paddle can go backward through it only once. Pass create_graph=True."
+                )
+
+        for result in results if isinstance(results, tuple) else (results,):
+            if not result.stop_gradient:
+                result.register_hook(refuse_second_pass)
+        return results
 
     return call
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from opkiln._errors import LoadError
 from opkiln._frameworks.portable import abi, torch_entry
+from opkiln._frameworks.portable.fingerprint import fingerprint
 from opkiln._frameworks.portable.operators import Operator
 from opkiln._frameworks.portable.schema import Parameter, Schema
 from opkiln._spec.request import Request
@@ -27,6 +29,7 @@ class Name:
         self._qualified = f"{namespace}::{schema.name}"
         self._entry = schema.first.torch_entries[entry]
         self._differentiable = False
+        self._traced_as: str | None = None
         try:
             self._library = torch.library.Library(namespace, "FRAGMENT")
             self._library.define(self.declaration, tags=(torch.Tag.pt2_compliant_tag,))
@@ -40,6 +43,8 @@ class Name:
         torch_entry.register(namespace, schema.name, self._entry)
         # The public function searches all loaded modules for its caller, which is slower than a warm load.
         self._library._register_fake(schema.name, self._fake)
+        if not schema.outputs and not schema.changed:  # it only checks, and would be dropped as unused
+            torch.fx.node.has_side_effect(self.overload)
         if schema.changed:
             self._library.impl(schema.name, self._change_in_place, "ADInplaceOrView", with_keyset=True)
 
@@ -48,6 +53,23 @@ class Name:
         self._entry.binding = torch_entry.binding_for(operator)
         if operator.vjp:
             self.expect_gradients()
+        # Compiled code has the old shapes, dtypes and gradient built in.
+        if self._traced_as and self._traced_as != fingerprint(operator):
+            self._traced_as = None
+            if not torch.compiler.is_compiling():
+                torch.compiler.reset()
+
+    def _note_tracing(self) -> None:
+        """torch's caches on disk know an operator by its name alone. A gradient may call any of the others."""
+        if config := sys.modules.get("torch._inductor.config"):
+            keys = {}
+            for name in list(_names.values()):
+                name._traced_as = keys[f"torch.ops.{name.overload}"] = name._traced_as or fingerprint(
+                    name.operator
+                )
+            marked = config.unsafe_marked_cacheable_functions
+            if not keys.items() <= marked.items():
+                config.unsafe_marked_cacheable_functions = dict(sorted((marked | keys).items()))  # type: ignore[attr-defined]
 
     @runs_while_tracing
     def expect_gradients(self) -> None:
@@ -67,6 +89,7 @@ class Name:
 
     def _fake(self, *arguments: Any, **named: Any) -> Any:
         operator, schema = self.operator, self.operator.schema
+        self._note_tracing()
         arguments = schema.bind(arguments, named)
         tensors = [arguments[parameter.position] for parameter in schema.arrays]
         dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]

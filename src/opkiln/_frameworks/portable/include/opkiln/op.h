@@ -74,7 +74,8 @@ struct InOut : Array<T> {
 
 // The framework's current CUDA stream. Launch on it, and do not wait for it.
 inline CUstream_st *stream() {
-  return detail::current_call ? static_cast<CUstream_st *>(detail::current_call->stream) : nullptr;
+  if (!detail::current_call) detail::fail("opkiln::stream() is for the kernel's own thread, outside parallel_for");
+  return static_cast<CUstream_st *>(detail::current_call->stream);
 }
 
 // Calls `work(first, last)` on parts of [begin, end), on as many threads as the framework allows.

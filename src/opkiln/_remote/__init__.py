@@ -1,0 +1,1 @@
+"""The remote cache: libraries that other machines have built. A local hit imports nothing from here."""

@@ -1,0 +1,104 @@
+"""Elects one builder in a fleet, by creating an object that must not exist yet. It only saves work.
+
+The holder rewrites its lease while it lives, and deletes it when it is done or has failed. A lease that stops
+changing is passed over by creating the next of its series, so no clock is shared and nothing is overwritten.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal, Self
+
+from opkiln._remote.address import RemoteError
+from opkiln._remote.bucket import Bucket, TooLarge
+from opkiln._remote.entries import LAYOUT
+
+HEARTBEAT_SECONDS = 5.0
+PATIENCE_SECONDS = 30.0
+LONGEST_WAIT_SECONDS = 1800.0
+# Clocks may differ, but hardly by this much.
+_SURELY_DEAD_SECONDS = 900
+_POLL_SECONDS = (0.5, 5.0)
+_LARGEST = 1024
+
+Outcome = Literal["absent", "ended", "dead", "too long"]
+# Its own generator, since the program may have seeded the shared one alike on every rank.
+_random = random.SystemRandom()
+
+
+class Lease:
+    def __init__(self, bucket: Bucket, name: str) -> None:
+        self._bucket, self._name = bucket, name
+        self._token = f"{os.urandom(8).hex()} process {os.getpid()} on {os.uname().nodename}"
+        self._generation = 0
+        self._started = time.monotonic()
+        self._done = threading.Event()
+        self._heart: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._heart:
+            self._done.set()
+            self._heart.join()
+            with contextlib.suppress(RemoteError):  # then the others pass it over
+                for generation in range(self._generation + 1):
+                    self._bucket.delete(self._path(generation))
+
+    def abandon(self) -> None:
+        """For when the remote has stopped answering."""
+        self._done.set()
+        self._heart = None
+
+    def acquire(self) -> bool:
+        if not self._bucket.replace(self._path(self._generation), f"0 {self._token}".encode(), None):
+            return False
+        self._heart = threading.Thread(target=self._beat, name="opkiln-lease", daemon=True)
+        self._heart.start()
+        return True
+
+    def wait(self, waiting_for: Callable[[str], None]) -> Outcome:
+        """After "dead", `acquire` and `wait` are about the next lease of the series."""
+        last, heard = None, time.monotonic()
+        while (waited := time.monotonic() - self._started) < LONGEST_WAIT_SECONDS:
+            try:
+                found = self._bucket.get(self._path(self._generation), _LARGEST)
+            except TooLarge:
+                return self._pass_over()
+            if not found:
+                return "absent" if last is None else "ended"
+            # It is our own if the answer to our write was lost, and the write was repeated.
+            if (
+                found.data.endswith(self._token.encode())
+                or 0 < found.modified < time.time() - _SURELY_DEAD_SECONDS
+            ):
+                return self._pass_over()
+            if found.data != last:
+                last, heard = found.data, time.monotonic()
+                holder = found.data.decode(errors="replace").split(" ", 2)[-1]
+                waiting_for(holder if holder.isprintable() else "another node")
+            elif time.monotonic() - heard > PATIENCE_SECONDS:
+                return self._pass_over()
+            time.sleep(min(max(waited / 4, _POLL_SECONDS[0]), _POLL_SECONDS[1]) * _random.uniform(0.75, 1.25))
+        return "too long"
+
+    def _pass_over(self) -> Outcome:
+        self._generation += 1
+        return "dead"
+
+    def _beat(self) -> None:
+        for count in itertools.count(1):
+            if self._done.wait(HEARTBEAT_SECONDS):
+                return
+            with contextlib.suppress(RemoteError):
+                self._bucket.put(self._path(self._generation), f"{count} {self._token}".encode())
+
+    def _path(self, generation: int) -> str:
+        return f"{LAYOUT}/leases/{self._name}.{generation}"

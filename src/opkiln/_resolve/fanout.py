@@ -1,0 +1,43 @@
+"""Resolves many requests at once, with one pool of compiles between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from opkiln._build.runner import SharedSlots, compile_count
+from opkiln._errors import OpkilnError
+from opkiln._frameworks import adapter_for
+from opkiln._resolve import Resolved, resolve
+from opkiln._settings import Settings
+from opkiln._spec.request import Request
+
+
+def resolve_all(requests: Sequence[Request], settings: Settings, force: bool) -> list[Resolved | OpkilnError]:
+    """One failure does not stop the others."""
+
+    def attempt(request: Request) -> Resolved | OpkilnError:
+        try:
+            return resolve(request, settings, force)
+        except OpkilnError as error:
+            return error
+
+    if len(requests) <= 1:
+        return list(map(attempt, requests))
+    memory = max(adapter_for(request.framework).compile_memory for request in requests)
+    jobs = compile_count(settings, memory, any(map(_may_use_cuda, requests)))
+    slots = SharedSlots(jobs)
+    settings = settings._replace(jobs=jobs, shared_slots=slots)
+    # More builds than compiles, since a build also waits: for the remote, a dependency or the linker.
+    pool = ThreadPoolExecutor(2 * jobs, "opkiln")
+    try:
+        return list(pool.map(attempt, requests))
+    finally:
+        slots.close()
+        pool.shutdown(cancel_futures=True)
+
+
+def _may_use_cuda(request: Request) -> bool:
+    return request.cuda != "off" and bool(
+        request.cuda or any(name.endswith(".cu") for name in request.sources)
+    )
