@@ -1,7 +1,6 @@
 """Real servers for the cluster tests, on loopback or in network namespaces of their own."""
 
 import contextlib
-import http.client
 import json
 import os
 import signal
@@ -45,8 +44,19 @@ def running(argv, log, **options):
 
 
 class S3:
-    def __init__(self, process, port):
-        self.process, self.port = process, port
+    def __init__(self, process, port, log):
+        self.process, self.port, self._log = process, port, log
+
+    def await_writes(self):
+        """A new server takes one write, which makes the bucket "cache", and holds the next for 15 s."""
+
+        def takes_two():
+            assert self.process.poll() is None, self._log.read_text()
+            with contextlib.suppress(Exception):
+                return [self.store().put(f"ready/{name}", bytes(5000)) for name in "ab"]
+
+        wait_until(takes_two, 120)
+        return self
 
     def variables(self, prefix=None, port=None, host="127.0.0.1"):
         """With an endpoint and keys, so that the client asks no metadata address."""
@@ -73,12 +83,12 @@ class S3:
 
 @contextlib.contextmanager
 def s3_server(folder):
-    """SeaweedFS, with the bucket "cache"."""
+    """SeaweedFS."""
     weed = program("weed")
     identities = [
         {"name": name, "credentials": [{"accessKey": access, "secretKey": secret}], "actions": actions}
         for name, access, secret, actions in (
-            ("writer", ACCESS_KEY, SECRET_KEY, ["Read", "Write", "List"]),
+            ("writer", ACCESS_KEY, SECRET_KEY, ["Admin", "Read", "Write", "List"]),
             ("reader", *READER.values(), ["Read", "List"]),
         )
     ]
@@ -95,23 +105,8 @@ def s3_server(folder):
     ]
     argv += ["-volume.max=20", "-volume.minFreeSpace=1MiB"]
     argv += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3")]
-    # A new master makes its first volume at once, and waits 15 s before it makes more.
-    variables = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-    with running(argv, folder / "log", cwd=folder, env=variables) as process:
-        server = S3(process, ports["s3.port"])
-
-        def is_ready():
-            assert process.poll() is None, (folder / "log").read_text()
-            try:
-                filer = http.client.HTTPConnection("127.0.0.1", ports["filer.port"], timeout=5)
-                filer.request("POST", "/buckets/cache/")
-                filer.getresponse().read()
-                return server.store().put("ready", b"yes")
-            except Exception:
-                return False
-
-        wait_until(is_ready, 120)
-        yield server
+    with running(argv, folder / "log", cwd=folder) as process:
+        yield S3(process, ports["s3.port"], folder / "log")
 
 
 class Relay(socketserver.ThreadingTCPServer):

@@ -209,7 +209,7 @@ def test_compiled_code_and_torchs_cache_on_disk_follow_an_edit_of_gradient_dtype
             x = torch.ones(1, requires_grad=True)
             y = compiled(x, a, b)
             print(y.tolist(), torch.autograd.grad(y.sum(), x)[0].item())
-        print(counters["aot_autograd"]["autograd_cache_hit"])
+        print(counters["aot_autograd"]["autograd_cache_hit"], counters["aot_autograd"], torch._inductor.config.unsafe_marked_cacheable_functions)
         try:
             torch.compile(lambda x: (torch.ops.cached.positive(x), x)[1])(-a)
         except RuntimeError as error:

@@ -30,10 +30,16 @@ TOML = "[extensions.answer]\nframework = 'ctypes'\nsources = ['answer.c']\n"
 PUSH = {"OPKILN_REMOTE_PUSH": "1"}
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
+@pytest.fixture(scope="module", autouse=True)
+def starting_s3(tmp_path_factory):
+    """The tests that need no server come first, while it starts."""
     with s3_server(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def s3(starting_s3):
+    return starting_s3.await_writes()
 
 
 @pytest.fixture
@@ -88,210 +94,6 @@ def rewrite(folder, change):
     line = line._replace(text=text, checksum=digest.of_bytes(entries._message(index.name, text)))
     index.write_bytes(entries.write_index([line]))
     return entry
-
-
-def test_a_node_with_other_paths_and_no_compiler_gets_a_hit_in_two_requests(project, relay):
-    assert project.run(LOAD) == "1 build"
-    assert {request.split()[0] for request in relay.taken()} == {"GET"}
-    pushed = project.command("cache", "push")
-    assert pushed.stdout.split()[:2] == ["answer", "pushed"], pushed.stderr
-    relay.taken()
-    elsewhere = shutil.copytree(project.root, project.folder / "another checkout")
-    search = os.pathsep.join([str(REPOSITORY / "src"), *filter(None, sys.path)])
-    bare = {
-        "PATH": "/nowhere",
-        "CC": None,
-        "CXX": None,
-        "PYTHONPATH": search,
-        "OPKILN_CACHE_DIR": elsewhere / ".c",
-    }
-    argv = [
-        Environment(project, None).python,
-        "-c",
-        f"import opkiln, sys; {LOAD}; print('obstore' in sys.modules)",
-    ]
-
-    assert output_of(project.spawn(argv, cwd=elsewhere, **bare)).split() == ["1", "remote", "True"]
-    assert relay.taken() == ["GET indexes", "GET packs"]
-    assert output_of(project.spawn(argv, cwd=elsewhere, **bare)).split() == ["1", "cache", "False"]
-    assert relay.taken() == []
-
-    (elsewhere / "value.h").write_text("#define VALUE 2\n")
-    done = finish(project.spawn(argv, cwd=elsewhere, **bare))
-    assert f"remote: {elsewhere}/value.h changed" in done.stderr and "no C compiler" in done.stderr
-
-
-def test_one_key_holds_a_library_for_each_state_of_the_headers(project, relay, node):
-    for origin, variables in (("build", PUSH), ("remote", {})):
-        for value in (1, 2):
-            project.answer(value)
-            assert node(**variables) == (value, origin)
-    project.extension("answer", "answer.c").status()
-
-    assert project.compiled() == ["answer.c"] * 2
-    assert relay.taken()[-4:] == ["GET indexes", "GET packs"] * 2
-
-
-def start_nodes(project, count, code=LOAD, first=0, **variables):
-    caches = (project.folder / f"node{index}" for index in range(first, first + count))
-    return [project.start(code, **(PUSH | {"OPKILN_CACHE_DIR": cache} | variables)) for cache in caches]
-
-
-def hold_compiles(project, then=""):
-    """The first compile starts, and waits until the function that this gives is called."""
-    started, go = project.folder / "started", project.folder / "go"
-    project.before_each_compile(
-        f"if mkdir {started} 2>&-; then until [ -e {go} ]; do sleep 0.05; done; {then or ':'}; fi"
-    )
-    return lambda: wait_until(started.exists), go.touch
-
-
-def wait_for_waiters(relay, count):
-    wait_until(lambda: sum(method == "PUT" and "/leases/" in path for method, path in relay.requests) > count)
-    before = len(relay.requests)
-    wait_until(lambda: sum(method == "GET" for method, _ in relay.requests[before:]) >= 2 * count)
-
-
-@pytest.mark.parametrize("kind", ["relay", "folder"])
-def test_many_cold_nodes_compile_once(project, s3, request, kind):
-    request.getfixturevalue(kind)
-    project.before_each_compile("sleep 1")
-
-    printed = sorted(map(output_of, start_nodes(project, 6)))
-
-    assert printed == ["1 build"] + ["1 remote"] * 5
-    assert project.compiled() == ["answer.c"]
-    if kind == "relay":
-        assert s3.store(project.environment["OPKILN_REMOTE"]).list("v1/leases").collect() == []
-
-
-def test_a_node_that_only_reads_waits_for_the_builder_too(project, relay):
-    started, release = hold_compiles(project)
-    (builder,) = start_nodes(project, 1)
-    started()
-    relay.taken()
-    (reader,) = start_nodes(project, 1, first=1, OPKILN_REMOTE_PUSH=None, OPKILN_JIT=0, **READER)
-    wait_until(lambda: sum("/leases/" in path for _, path in relay.requests) > 1)
-    release()
-
-    assert [output_of(builder), output_of(reader)] == ["1 build", "1 remote"]
-
-
-def test_one_node_takes_over_from_a_killed_builder(project, relay):
-    started, _ = hold_compiles(project)
-    (builder,) = start_nodes(project, 1, IMPATIENT + LOAD)
-    started()
-    others = start_nodes(project, 3, IMPATIENT + LOAD, first=1)
-    wait_for_waiters(relay, 3)
-
-    os.killpg(builder.pid, signal.SIGKILL)
-
-    assert sorted(map(output_of, others)) == ["1 build", "1 remote", "1 remote"]
-    assert project.compiled() == ["answer.c"] * 2
-    finish(builder)
-
-
-def test_a_broken_builder_fails_alone(project, relay):
-    started, release = hold_compiles(project, then="echo 'answer.c:1:1: error: broken node' >&2; exit 1")
-    (builder,) = start_nodes(project, 1)
-    started()
-    others = start_nodes(project, 2, first=1)
-    wait_for_waiters(relay, 2)
-    release()
-
-    assert "broken node" in finish(builder).stderr
-    assert [output_of(other).split()[0] for other in others] == ["1", "1"]
-
-
-def test_a_builder_that_lives_but_never_ends_is_not_waited_for_for_ever(project, relay):
-    started, release = hold_compiles(project)
-    (builder,) = start_nodes(project, 1)
-    started()
-
-    done = finish(*start_nodes(project, 1, f"{IMPATIENT}lease.LONGEST_WAIT_SECONDS = 1\n{LOAD}", first=1))
-
-    assert done.stdout.strip() == "1 build" and "taking too long" in done.stderr
-    release()
-    assert output_of(builder) == "1 build"
-
-
-@pytest.mark.parametrize("stop", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_server_that_stops_in_the_middle_of_a_download_costs_one_warning(
-    project, s3, relay, node, monkeypatch, stop
-):
-    (project.root / "noise").write_bytes(os.urandom(2**20 * 3))
-    project.write("answer.c", f'{ANSWER}__asm__(".section .rodata; .incbin \\"noise\\"; .text");\n')
-    assert node(**PUSH) == (1, "build")
-    monkeypatch.setattr(bucket, "DEADLINE_SECONDS", 1)
-    ended, cut_at = threading.Event(), []
-
-    def stop_halfway(request, sent):
-        if "/packs/" in request and sent > 2**20:
-            cut_at.append(sent)
-            if stop == signal.SIGSTOP:
-                os.kill(s3.process.pid, stop)
-                ended.wait(60)
-            relay.target_port = free_ports(1)[0]
-            raise ConnectionResetError
-
-    relay.before_answering = stop_halfway
-    try:
-        answer, origin, warning = node()
-    finally:
-        os.kill(s3.process.pid, signal.SIGCONT)
-        ended.set()
-
-    assert (answer, origin, len(cut_at)) == (1, "build", 1)
-    assert project.environment["OPKILN_REMOTE"] in warning
-
-
-def test_a_remote_that_is_down_silent_or_forbidden_costs_one_warning_and_shows_no_secret(project, s3, relay):
-    code = f"""
-        import logging; logging.basicConfig(level="DEBUG")
-        from opkiln._remote import bucket; bucket.DEADLINE_SECONDS = 2
-        {LOAD}
-        from opkiln._resolve.election import fetch; from opkiln._job import Job; from opkiln._settings import read_settings
-        print(fetch(Job(ext.specialize("b")._handle.request, read_settings())))
-    """
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        closed = free_ports(1)[0]
-        cases = [
-            ("cannot be reached", {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed}"}),
-            (
-                "did not answer within 2 s",
-                {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"},
-            ),
-            (
-                "refused access",
-                {"AWS_SECRET_ACCESS_KEY": "wrong-secret", "AWS_SESSION_TOKEN": "secret-token"},
-            ),
-            ("refused access", READER),
-            ("has no such bucket", {"OPKILN_REMOTE": "s3://absent"}),
-            (
-                "cannot be reached",
-                {"OPKILN_REMOTE": f"https://me:secret@127.0.0.1:{closed}/cache?sig=secret"},
-            ),
-            ("must be a folder, or a URL", {"OPKILN_REMOTE": "ftp://me:secret@127.0.0.1/cache"}),
-            ("percent-encode", {"OPKILN_REMOTE": "https://me:secret/secret@127.0.0.1/cache"}),
-            ("neither a key in PEM form nor a file", {"OPKILN_SIGNING_KEY": "c2VjcmV0secret"}),
-        ]
-        nodes = [
-            start_nodes(project, 1, code, first=n, **variables)[0] for n, (_, variables) in enumerate(cases)
-        ]
-        results = list(map(finish, nodes))
-
-    for (cause, _), done in zip(cases, results, strict=True):
-        assert done.stdout.split() == ["1", "build", "None"], done.stderr
-        (warning,) = (line for line in done.stderr.splitlines() if line.startswith("WARNING"))
-        assert cause in warning
-        assert "secret" not in done.stderr.replace(str(project.folder), "") and "AKID" not in done.stderr
-    assert not [
-        path
-        for path in project.folder.glob("node*/**/*")
-        if path.is_file() and SECRET_KEY.encode() in path.read_bytes()
-    ]
-    report = project.command("doctor", **cases[5][1], **cases[-1][1])
-    assert report.returncode == 1 and "secret" not in report.stdout.replace(str(project.folder), "")
 
 
 def flip_a_bit(path):
@@ -496,6 +298,210 @@ def test_a_node_without_nvcc_gets_the_cuda_build_of_an_extension_for_which_it_is
         project.run(without + code.replace("        ", ""), OPKILN_CACHE_DIR=project.folder / "bare")
         == "1 remote"
     )
+
+
+def test_a_node_with_other_paths_and_no_compiler_gets_a_hit_in_two_requests(project, relay):
+    assert project.run(LOAD) == "1 build"
+    assert {request.split()[0] for request in relay.taken()} == {"GET"}
+    pushed = project.command("cache", "push")
+    assert pushed.stdout.split()[:2] == ["answer", "pushed"], pushed.stderr
+    relay.taken()
+    elsewhere = shutil.copytree(project.root, project.folder / "another checkout")
+    search = os.pathsep.join([str(REPOSITORY / "src"), *filter(None, sys.path)])
+    bare = {
+        "PATH": "/nowhere",
+        "CC": None,
+        "CXX": None,
+        "PYTHONPATH": search,
+        "OPKILN_CACHE_DIR": elsewhere / ".c",
+    }
+    argv = [
+        Environment(project, None).python,
+        "-c",
+        f"import opkiln, sys; {LOAD}; print('obstore' in sys.modules)",
+    ]
+
+    assert output_of(project.spawn(argv, cwd=elsewhere, **bare)).split() == ["1", "remote", "True"]
+    assert relay.taken() == ["GET indexes", "GET packs"]
+    assert output_of(project.spawn(argv, cwd=elsewhere, **bare)).split() == ["1", "cache", "False"]
+    assert relay.taken() == []
+
+    (elsewhere / "value.h").write_text("#define VALUE 2\n")
+    done = finish(project.spawn(argv, cwd=elsewhere, **bare))
+    assert f"remote: {elsewhere}/value.h changed" in done.stderr and "no C compiler" in done.stderr
+
+
+def test_one_key_holds_a_library_for_each_state_of_the_headers(project, relay, node):
+    for origin, variables in (("build", PUSH), ("remote", {})):
+        for value in (1, 2):
+            project.answer(value)
+            assert node(**variables) == (value, origin)
+    project.extension("answer", "answer.c").status()
+
+    assert project.compiled() == ["answer.c"] * 2
+    assert relay.taken()[-4:] == ["GET indexes", "GET packs"] * 2
+
+
+def start_nodes(project, count, code=LOAD, first=0, **variables):
+    caches = (project.folder / f"node{index}" for index in range(first, first + count))
+    return [project.start(code, **(PUSH | {"OPKILN_CACHE_DIR": cache} | variables)) for cache in caches]
+
+
+def hold_compiles(project, then=""):
+    """The first compile starts, and waits until the function that this gives is called."""
+    started, go = project.folder / "started", project.folder / "go"
+    project.before_each_compile(
+        f"if mkdir {started} 2>&-; then until [ -e {go} ]; do sleep 0.05; done; {then or ':'}; fi"
+    )
+    return lambda: wait_until(started.exists), go.touch
+
+
+def wait_for_waiters(relay, count):
+    wait_until(lambda: sum(method == "PUT" and "/leases/" in path for method, path in relay.requests) > count)
+    before = len(relay.requests)
+    wait_until(lambda: sum(method == "GET" for method, _ in relay.requests[before:]) >= 2 * count)
+
+
+@pytest.mark.parametrize("kind", ["relay", "folder"])
+def test_many_cold_nodes_compile_once(project, s3, request, kind):
+    request.getfixturevalue(kind)
+    project.before_each_compile("sleep 1")
+
+    printed = sorted(map(output_of, start_nodes(project, 6)))
+
+    assert printed == ["1 build"] + ["1 remote"] * 5
+    assert project.compiled() == ["answer.c"]
+    if kind == "relay":
+        assert s3.store(project.environment["OPKILN_REMOTE"]).list("v1/leases").collect() == []
+
+
+def test_a_node_that_only_reads_waits_for_the_builder_too(project, relay):
+    started, release = hold_compiles(project)
+    (builder,) = start_nodes(project, 1)
+    started()
+    relay.taken()
+    (reader,) = start_nodes(project, 1, first=1, OPKILN_REMOTE_PUSH=None, OPKILN_JIT=0, **READER)
+    wait_until(lambda: sum("/leases/" in path for _, path in relay.requests) > 1)
+    release()
+
+    assert [output_of(builder), output_of(reader)] == ["1 build", "1 remote"]
+
+
+def test_one_node_takes_over_from_a_killed_builder(project, relay):
+    started, _ = hold_compiles(project)
+    (builder,) = start_nodes(project, 1, IMPATIENT + LOAD)
+    started()
+    others = start_nodes(project, 3, IMPATIENT + LOAD, first=1)
+    wait_for_waiters(relay, 3)
+
+    os.killpg(builder.pid, signal.SIGKILL)
+
+    assert sorted(map(output_of, others)) == ["1 build", "1 remote", "1 remote"]
+    assert project.compiled() == ["answer.c"] * 2
+    finish(builder)
+
+
+def test_a_broken_builder_fails_alone(project, relay):
+    started, release = hold_compiles(project, then="echo 'answer.c:1:1: error: broken node' >&2; exit 1")
+    (builder,) = start_nodes(project, 1)
+    started()
+    others = start_nodes(project, 2, first=1)
+    wait_for_waiters(relay, 2)
+    release()
+
+    assert "broken node" in finish(builder).stderr
+    assert [output_of(other).split()[0] for other in others] == ["1", "1"]
+
+
+def test_a_builder_that_lives_but_never_ends_is_not_waited_for_for_ever(project, relay):
+    started, release = hold_compiles(project)
+    (builder,) = start_nodes(project, 1)
+    started()
+
+    done = finish(*start_nodes(project, 1, f"{IMPATIENT}lease.LONGEST_WAIT_SECONDS = 1\n{LOAD}", first=1))
+
+    assert done.stdout.strip() == "1 build" and "taking too long" in done.stderr
+    release()
+    assert output_of(builder) == "1 build"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_server_that_stops_in_the_middle_of_a_download_costs_one_warning(
+    project, s3, relay, node, monkeypatch, stop
+):
+    (project.root / "noise").write_bytes(os.urandom(2**20 * 3))
+    project.write("answer.c", f'{ANSWER}__asm__(".section .rodata; .incbin \\"noise\\"; .text");\n')
+    assert node(**PUSH) == (1, "build")
+    monkeypatch.setattr(bucket, "DEADLINE_SECONDS", 1)
+    ended, cut_at = threading.Event(), []
+
+    def stop_halfway(request, sent):
+        if "/packs/" in request and sent > 2**20:
+            cut_at.append(sent)
+            if stop == signal.SIGSTOP:
+                os.kill(s3.process.pid, stop)
+                ended.wait(60)
+            relay.target_port = free_ports(1)[0]
+            raise ConnectionResetError
+
+    relay.before_answering = stop_halfway
+    try:
+        answer, origin, warning = node()
+    finally:
+        os.kill(s3.process.pid, signal.SIGCONT)
+        ended.set()
+
+    assert (answer, origin, len(cut_at)) == (1, "build", 1)
+    assert project.environment["OPKILN_REMOTE"] in warning
+
+
+def test_a_remote_that_is_down_silent_or_forbidden_costs_one_warning_and_shows_no_secret(project, s3, relay):
+    code = f"""
+        import logging; logging.basicConfig(level="DEBUG")
+        from opkiln._remote import bucket; bucket.DEADLINE_SECONDS = 2
+        {LOAD}
+        from opkiln._resolve.election import fetch; from opkiln._job import Job; from opkiln._settings import read_settings
+        print(fetch(Job(ext.specialize("b")._handle.request, read_settings())))
+    """
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        closed = free_ports(1)[0]
+        cases = [
+            ("cannot be reached", {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed}"}),
+            (
+                "did not answer within 2 s",
+                {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"},
+            ),
+            (
+                "refused access",
+                {"AWS_SECRET_ACCESS_KEY": "wrong-secret", "AWS_SESSION_TOKEN": "secret-token"},
+            ),
+            ("refused access", READER),
+            ("has no such bucket", {"OPKILN_REMOTE": "s3://absent"}),
+            (
+                "cannot be reached",
+                {"OPKILN_REMOTE": f"https://me:secret@127.0.0.1:{closed}/cache?sig=secret"},
+            ),
+            ("must be a folder, or a URL", {"OPKILN_REMOTE": "ftp://me:secret@127.0.0.1/cache"}),
+            ("percent-encode", {"OPKILN_REMOTE": "https://me:secret/secret@127.0.0.1/cache"}),
+            ("neither a key in PEM form nor a file", {"OPKILN_SIGNING_KEY": "c2VjcmV0secret"}),
+        ]
+        nodes = [
+            start_nodes(project, 1, code, first=n, **variables)[0] for n, (_, variables) in enumerate(cases)
+        ]
+        results = list(map(finish, nodes))
+
+    for (cause, _), done in zip(cases, results, strict=True):
+        assert done.stdout.split() == ["1", "build", "None"], done.stderr
+        (warning,) = (line for line in done.stderr.splitlines() if line.startswith("WARNING"))
+        assert cause in warning
+        assert "secret" not in done.stderr.replace(str(project.folder), "") and "AKID" not in done.stderr
+    assert not [
+        path
+        for path in project.folder.glob("node*/**/*")
+        if path.is_file() and SECRET_KEY.encode() in path.read_bytes()
+    ]
+    report = project.command("doctor", **cases[5][1], **cases[-1][1])
+    assert report.returncode == 1 and "secret" not in report.stdout.replace(str(project.folder), "")
 
 
 def test_a_forked_child_of_a_process_that_used_the_remote_can_use_it(project, relay):
