@@ -192,6 +192,8 @@ def test_compiled_code_and_torchs_cache_on_disk_follow_an_edit_of_gradient_dtype
         #include "edited.h"
         void f(In<float>, In<float>, In<float>, Out<TYPE> y) {{ for (auto &value : y) value = 3; }}
         OPKILN_OP("f(x[n], a[n], b[n]) -> y[" SIZE "]", f);
+        void pick(In<float> x, In<TYPE>, Out<float> y) {{ y[0] = x[0]; }}
+        OPKILN_OP("pick(x[n], unused) -> y[n]", pick);
         void positive(In<float> x) {{ OPKILN_CHECK(x[0] > 0); }}
         OPKILN_OP("positive(x[n])", positive);
         """,
@@ -205,11 +207,12 @@ def test_compiled_code_and_torchs_cache_on_disk_follow_an_edit_of_gradient_dtype
         for dtype, size, choice in (("float", "n", 0), ("float", "n", 1), ("double", "2 * n", 1), ("float", "n", 0)):
             pathlib.Path("edited.h").write_text(f'#define TYPE {dtype}\\n#define SIZE "{size}"')
             ext.load()
-            ext.vjp("f")(lambda grads, outputs, x, *others: (others[choice], None, None))
+            ext.vjp("f")(lambda grads, outputs, x, *others: (ext.ops.pick(others[choice], grads[0]), None, None))
             x = torch.ones(1, requires_grad=True)
             y = compiled(x, a, b)
-            print(y.tolist(), torch.autograd.grad(y.sum(), x)[0].item())
-        print(counters["aot_autograd"]["autograd_cache_hit"], counters["aot_autograd"], torch._inductor.config.unsafe_marked_cacheable_functions)
+            y.sum().backward()
+            print(y.tolist(), x.grad.item())
+        print(counters["aot_autograd"]["autograd_cache_hit"])
         try:
             torch.compile(lambda x: (torch.ops.cached.positive(x), x)[1])(-a)
         except RuntimeError as error:
