@@ -11,6 +11,7 @@ from pathlib import Path
 
 import opkiln
 
+COMPILERS = {"CC": os.environ.get("CC", "gcc"), "CXX": os.environ.get("CXX", "g++")}
 ANSWER = '#include "value.h"\nint answer(void) { return VALUE; }\n'
 LOAD_ANSWER = "print(opkiln.load('answer', ['answer.c'], framework='ctypes').answer())"
 # A CPU build of torch has the headers that a .cu file needs, but not the libraries.
@@ -74,8 +75,8 @@ class Project:
             "OPKILN_CACHE_DIR": str(self.cache),
             # Too small for a precompiled header, so none is made in the background.
             "OPKILN_CACHE_SIZE": "900M",
-            "CC": self.wrapper("cc", "gcc"),
-            "CXX": self.wrapper("cxx", "g++"),
+            "CC": self.wrapper("cc", COMPILERS["CC"]),
+            "CXX": self.wrapper("cxx", COMPILERS["CXX"]),
         }
 
     def wrapper(self, name, compiler):
