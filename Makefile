@@ -1,15 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEMO_CACHE ?= $(abspath $(VENV))/demo-cache
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint corpus bench
 
+demo: export OPKILN_CACHE_DIR = $(DEMO_CACHE)
 demo: $(VENV)/.demo
-	@cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
-	export OPKILN_CACHE_DIR=$$cache && $(BIN)/python examples/portable/train.py && \
-	for run in cold warm; do echo "A torch extension, $$run:" && $(BIN)/python examples/quickstart/main.py || exit; done
+	@$(BIN)/python -m opkiln cache clear >/dev/null
+	@echo "A portable operator:" && $(BIN)/python examples/portable/train.py
+	@for run in cold warm; do echo "A torch extension, $$run:" && $(BIN)/python examples/quickstart/main.py || exit; done
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
@@ -26,6 +28,8 @@ corpus: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.torch_load
 	$(BIN)/python -m benchmarks.portable
+	$(BIN)/python -m benchmarks.remote
+	$(BIN)/python -m benchmarks.chart
 	$(BIN)/python -m benchmarks.paddle_load
 	$(BIN)/python -m benchmarks.setup_py
 	$(BIN)/python -m benchmarks.cache_scale

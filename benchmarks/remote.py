@@ -93,7 +93,8 @@ def main(scratch):
                 compiles, requests = fleet(scratch, relay, size, variables)
                 each = requests.total() / size
                 print(
-                    f"  {size:>3} nodes, remote {remote}: {compiles} compile(s), {each:.1f} requests each, {dict(requests)}"
+                    f"  {size:>3} nodes, remote {remote}: {compiles} compile(s), {each:.1f} requests each",
+                    dict(requests),
                 )
 
 

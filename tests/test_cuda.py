@@ -463,3 +463,16 @@ def test_jobs_and_threads_are_sized_together(monkeypatch, gigabytes, files, arch
     monkeypatch.setattr(resources, "free_memory", lambda: gigabytes * 2**30)
 
     assert share_out(read_settings(), 2**31, files, architectures) == expected
+
+
+def test_a_frameworks_own_list_of_architectures_comes_before_torchs(monkeypatch):
+    from opkiln._frameworks import paddle
+    from opkiln._job.cuda import Cuda
+    from opkiln._spec.request import Request
+
+    monkeypatch.setattr(paddle.Adapter, "lacks_cuda", lambda self: None)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    assert Cuda(Request("k", "paddle", "/"), paddle.Adapter()).listed == ("sm_80",)
+
+    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", "9.0")
+    assert Cuda(Request("k", "paddle", "/"), paddle.Adapter()).listed == ("sm_90",)

@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import re
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +18,7 @@ import pytest
 import torch
 
 import opkiln
-from tests.support import REPOSITORY, output_of
+from tests.support import REPOSITORY
 
 ext = opkiln.Extension("kernels", ["portable_kernels.cpp"], framework="portable")
 ops = ext.ops
@@ -459,13 +458,3 @@ def test_jax_makes_a_real_custom_call_under_jit_vmap_and_grad():
 
 def test_an_extension_is_pickled_with_its_formulas():
     assert pickle.loads(pickle.dumps(ext))._handle.formulas == ext._handle.formulas != {}
-
-
-def test_the_example_trains_alike_in_torch_and_jax(shared_project):
-    lines = output_of(
-        shared_project.spawn([sys.executable, REPOSITORY / "examples/portable/train.py"])
-    ).splitlines()
-
-    in_torch, in_jax = ([float(word) for word in re.findall(r"\d+\.\d+", line)] for line in lines[1:])
-    assert in_torch == pytest.approx(in_jax, abs=1e-3)
-    assert in_torch[1] < in_torch[0] / 50

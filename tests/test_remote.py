@@ -25,7 +25,7 @@ from tests.servers import READER, SECRET_KEY, Hosts, Relay, free_ports, s3_serve
 from tests.support import ANSWER, REPOSITORY, finish, output_of, program, wait_until
 
 LOAD = "ext = opkiln.Extension('answer', 'answer.c', framework='ctypes'); print(ext.ops.answer(), ext.status().origin)"
-IMPATIENT = "from opkiln._remote import lease; lease.HEARTBEAT_SECONDS, lease.PATIENCE_SECONDS = 0.2, 2\n"
+IMPATIENT = "from opkiln._remote import lease; lease.HEARTBEAT_SECONDS, lease.PATIENCE_SECONDS = 0.2, 4\n"
 TOML = "[extensions.answer]\nframework = 'ctypes'\nsources = ['answer.c']\n"
 PUSH = {"OPKILN_REMOTE_PUSH": "1"}
 
@@ -169,7 +169,7 @@ def test_with_trusted_keys_only_what_they_signed_for_this_request_is_used(projec
         return (answer, origin) == (1, "build") and warning
 
     node(**PUSH)
-    assert "no key of OPKILN_TRUSTED_KEYS has signed it" in is_refused()
+    assert "no trusted key has signed it" in is_refused()
     shutil.rmtree(folder)
     node(**PUSH, OPKILN_SIGNING_KEY=stranger)
     assert "has signed it" in is_refused()
@@ -199,10 +199,56 @@ def test_with_trusted_keys_only_what_they_signed_for_this_request_is_used(projec
     assert "has signed it" in is_refused(CFLAGS="-O1")
 
 
+def test_a_signer_trusts_only_itself_and_a_bad_signing_key_stops_only_pushing(project, folder, node):
+    private, public = key_pair(project, "ci")
+    node(**PUSH)
+
+    assert node(**PUSH, OPKILN_SIGNING_KEY="/no/such.pem") == (1, "remote")
+    assert node(**PUSH, OPKILN_SIGNING_KEY=private)[:2] == (1, "build")
+    assert node(OPKILN_TRUSTED_KEYS=public) == (1, "remote")
+    assert project.command("cache", "pull", OPKILN_TRUSTED_KEYS=public).returncode == 0
+
+
+def test_a_pull_leaves_what_was_built_here_to_be_pushed_again(project, folder):
+    project.run(LOAD, **PUSH)
+    assert project.command("cache", "pull").returncode == 0
+    shutil.rmtree(folder)
+
+    assert project.command("cache", "push").stdout.split()[:2] == ["answer", "pushed"]
+
+
+def test_nodes_with_another_compiler_elect_a_builder_of_their_own(project, folder):
+    started, release = hold_compiles(project)
+    (builder,) = start_nodes(project, 1)
+    started()
+    others = start_nodes(project, 3, first=1, CC=project.wrapper("other", "env gcc"))
+    wait_for_waiters(others)
+    project.before_each_compile("sleep 1")
+    release()
+
+    assert [output_of(builder), *sorted(map(output_of, others))] == [
+        "1 build",
+        "1 build",
+        "1 remote",
+        "1 remote",
+    ]
+
+
+def test_the_ranks_of_a_node_wait_for_a_silent_remote_only_once(project, folder):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        code = "from opkiln._remote import bucket; bucket.DEADLINE_SECONDS = 1\n" + LOAD
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        ranks = [project.start(code, OPKILN_REMOTE=url, OPKILN_JIT=0) for _ in range(3)]
+        errors = [finish(rank).stderr for rank in ranks]
+
+    assert all("remote: the remote cache" in error and "did not answer" in error for error in errors)
+    assert sum("opkiln: the remote cache" in error for error in errors) == 1
+
+
 def test_a_folder_that_anyone_may_write_needs_trusted_keys(project, folder, node):
     private, public = key_pair(project, "ci")
     node(**PUSH, OPKILN_SIGNING_KEY=private)
-    folder.parent.chmod(0o777)
+    (folder / "packs").chmod(0o777)
 
     assert "can be written by any user" in node()[2]
     assert node(OPKILN_TRUSTED_KEYS=public) == (1, "remote")
@@ -356,10 +402,11 @@ def hold_compiles(project, then=""):
     return lambda: wait_until(started.exists), go.touch
 
 
-def wait_for_waiters(relay, count):
-    wait_until(lambda: sum(method == "PUT" and "/leases/" in path for method, path in relay.requests) > count)
-    before = len(relay.requests)
-    wait_until(lambda: sum(method == "GET" for method, _ in relay.requests[before:]) >= 2 * count)
+def wait_for_waiters(nodes):
+    for node in nodes:
+        assert any(
+            "opkiln: waiting for" in line or "looking for another node" in line for line in node.stderr
+        )
 
 
 @pytest.mark.parametrize("kind", ["relay", "folder"])
@@ -379,22 +426,24 @@ def test_a_node_that_only_reads_waits_for_the_builder_too(project, relay):
     started, release = hold_compiles(project)
     (builder,) = start_nodes(project, 1)
     started()
-    relay.taken()
     (reader,) = start_nodes(project, 1, first=1, OPKILN_REMOTE_PUSH=None, OPKILN_JIT=0, **READER)
-    wait_until(lambda: sum("/leases/" in path for _, path in relay.requests) > 1)
+    wait_for_waiters([reader])
     release()
 
     assert [output_of(builder), output_of(reader)] == ["1 build", "1 remote"]
 
 
-def test_one_node_takes_over_from_a_killed_builder(project, relay):
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_one_node_takes_over_from_a_killed_builder_and_readers_wait_for_it(project, relay, stop):
     started, _ = hold_compiles(project)
     (builder,) = start_nodes(project, 1, IMPATIENT + LOAD)
     started()
-    others = start_nodes(project, 3, IMPATIENT + LOAD, first=1)
-    wait_for_waiters(relay, 3)
+    others = start_nodes(project, 2, IMPATIENT + LOAD, first=1)
+    others += start_nodes(project, 1, IMPATIENT + LOAD, first=3, OPKILN_REMOTE_PUSH=None, OPKILN_JIT=0)
+    wait_for_waiters(others)
+    project.before_each_compile("sleep 1.5")
 
-    os.killpg(builder.pid, signal.SIGKILL)
+    os.killpg(builder.pid, stop)
 
     assert sorted(map(output_of, others)) == ["1 build", "1 remote", "1 remote"]
     assert project.compiled() == ["answer.c"] * 2
@@ -405,12 +454,13 @@ def test_a_broken_builder_fails_alone(project, relay):
     started, release = hold_compiles(project, then="echo 'answer.c:1:1: error: broken node' >&2; exit 1")
     (builder,) = start_nodes(project, 1)
     started()
-    others = start_nodes(project, 2, first=1)
-    wait_for_waiters(relay, 2)
+    others = [*start_nodes(project, 2, first=1), *start_nodes(project, 1, first=3, OPKILN_JIT=0)]
+    wait_for_waiters(others)
+    project.before_each_compile("sleep 1")
     release()
 
     assert "broken node" in finish(builder).stderr
-    assert [output_of(other).split()[0] for other in others] == ["1", "1"]
+    assert [output_of(other).split()[0] for other in others] == ["1"] * 3
 
 
 def test_a_builder_that_lives_but_never_ends_is_not_waited_for_for_ever(project, relay):
@@ -482,6 +532,7 @@ def test_a_remote_that_is_down_silent_or_forbidden_costs_one_warning_and_shows_n
                 {"OPKILN_REMOTE": f"https://me:secret@127.0.0.1:{closed}/cache?sig=secret"},
             ),
             ("must be a folder, or a URL", {"OPKILN_REMOTE": "ftp://me:secret@127.0.0.1/cache"}),
+            ("must be a folder, or a URL", {"OPKILN_REMOTE": "https//me:secret@127.0.0.1/cache"}),
             ("percent-encode", {"OPKILN_REMOTE": "https://me:secret/secret@127.0.0.1/cache"}),
             ("neither a key in PEM form nor a file", {"OPKILN_SIGNING_KEY": "c2VjcmV0secret"}),
         ]

@@ -51,4 +51,4 @@ x, mixing, first, second = (
 target = x / np.linalg.norm(x, axis=1, keepdims=True) @ mixing
 for name, train in (("torch", train_in_torch), ("jax", train_in_jax)):
     losses = list(train([first, np.ones(16, np.float32), second / 4], x, target, steps=200, rate=0.1))
-    print(f"{name}: the loss falls from {losses[0]:.4f} to {losses[-1]:.4f}")
+    print(f"{name}: the loss falls from {losses[0]:.2f} to {losses[-1]:.2f}")

@@ -1,3 +1,4 @@
+// softsign.cpp
 #include <torch/extension.h>
 
 torch::Tensor softsign(torch::Tensor x) { return x / (1 + x.abs()); }

@@ -9,6 +9,8 @@ from opkiln import _host
 from opkiln._records import NamedTuple, TypedDict
 
 RECORD_FORMAT = 1
+CUDA_FACT = "CUDA"
+"""The major version of a framework's CUDA build."""
 
 
 class CudaRecord(TypedDict):

@@ -18,7 +18,6 @@ from opkiln._spec.request import FRAMEWORKS
 LIBRARY_NAME = re.compile(r"\.so(\.\d[\w.]*)?$")
 GPU_HALF = re.compile(r"(lib.+)_(?:cuda|gpu)\.so")
 """A framework's GPU code is in libraries that are named after those of its CPU code."""
-_LOADED_GLOBALLY = re.compile(r"lib.+_global_deps\.so")
 
 
 class Installed(NamedTuple):
@@ -27,13 +26,10 @@ class Installed(NamedTuple):
     """With its version."""
     root: str
     folders: list[str]
+    global_libraries: list[str]
 
     def libraries(self) -> list[str]:
         return libraries_in(self.folders)
-
-    def global_libraries(self) -> list[str]:
-        """Those that its import loads with RTLD_GLOBAL."""
-        return [path for path in self.libraries() if _LOADED_GLOBALLY.fullmatch(os.path.basename(path))]
 
     def is_cpu_only(self) -> bool:
         return not any(GPU_HALF.fullmatch(os.path.basename(path)) for path in self.libraries())
@@ -117,4 +113,10 @@ def _installed(name: str) -> Installed | None:
     if not framework.folder or not (folders := framework.library_dirs()):
         return None
     title = f"{name} {framework.facts.get(name, '')}".strip()
-    return Installed(name, title, os.path.realpath(framework.folder), folders)
+    return Installed(
+        name,
+        title,
+        os.path.realpath(framework.folder),
+        folders,
+        list(filter(os.path.exists, framework.global_libraries())),
+    )

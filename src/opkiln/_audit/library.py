@@ -61,7 +61,7 @@ def audit(path: str, environment: Environment, wheel: Unpacked | None = None) ->
     if used:
         # Their import comes first, and what it loads may not be what the library would find by itself.
         scope = Scope(environment, used, wheel)
-        shared = [module for each in used for file in each.global_libraries() for module in scope.load(file)]
+        shared = [module for each in used for file in each.global_libraries for module in scope.load(file)]
         needed = [module.path for module in modules if module.framework]
         brought = [module for file in needed for module in scope.load(file)] + shared
         modules, everywhere = scope.load(path), scope.everywhere + shared

@@ -23,7 +23,7 @@ from opkiln._cache.store import Store
 from opkiln._errors import BuildError
 from opkiln._job import Job
 from opkiln._toolchain import flags
-from opkiln._variants import Library, Record
+from opkiln._variants import CUDA_FACT, Library, Record
 
 RECORD_FILE = "record.json"
 # File times lag the clock a little.
@@ -80,7 +80,7 @@ def _finish(shop: Workshop, files: Sequence[str], described: Record, parts: Sequ
     if job.cuda and shop.toolkit:
         described["cuda"] = {"toolkit": shop.toolkit.version, "asked": [*job.cuda.listed], "codes": codes}
     else:  # without CUDA, it serves the framework's CPU and CUDA builds alike
-        described["facts"].pop("CUDA", None)
+        described["facts"].pop(CUDA_FACT, None)
     record_path = os.path.join(shop.folder(), RECORD_FILE)
     with open(record_path, "w", encoding="utf-8") as file:
         json.dump(described, file, indent=1)

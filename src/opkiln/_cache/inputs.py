@@ -44,7 +44,9 @@ def answer_to(query: str, anchors: Anchors) -> str:
 
         label, mark, pattern = subject.partition(">/") if subject[0] == "<" else ("", "", subject[1:])
         folder = anchors.concrete(label + ">") if mark else "/"
-        return digest.of_value(sorted(glob.glob(pattern, root_dir=folder, recursive=True)))
+        return digest.of_value(
+            sorted(glob.glob(pattern, root_dir=folder, recursive=True, include_hidden=True))
+        )
     from opkiln._host import cpu
 
     return digest.of_value(cpu.identity())

@@ -39,7 +39,7 @@ def _push(arguments: argparse.Namespace) -> int:
     settings, problems = read_settings(), list[str]()
     remote = RemoteCache(settings, writes=True, complain=problems.append)
     remote.require_writing()
-    chosen = None
+    chosen, found = None, []
     if arguments.target:
         found = _resolved(arguments, settings._replace(remote=None), problems, "Run `opkiln build` first")
         chosen = {resolved.library.digest for resolved in found}
@@ -49,6 +49,12 @@ def _push(arguments: argparse.Namespace) -> int:
             if chosen is None or os.path.basename(result["artifact"]) in chosen:
                 remote.push(key, result, store)
                 rows.append(_row(store, result, "pushed"))
+    pushed = {path for _, _, path in rows}
+    rows += [
+        (each.request.name, "not built here", each.library.path)
+        for each in found
+        if each.library.path not in pushed
+    ]
     return _report(arguments, rows, problems, "the cache has no library that was built here")
 
 
@@ -57,14 +63,20 @@ def _pull(arguments: argparse.Namespace) -> int:
 
     settings, problems = read_settings()._replace(remote_push=False), list[str]()
     remote = RemoteCache(settings, writes=False, complain=problems.append)
+    store = writable_store(settings.cache_dir)
+    if store.folder != settings.cache_dir:
+        raise UnavailableError(
+            "nothing is pulled, since it would not last. Set OPKILN_CACHE_DIR to a writable folder."
+        )
     if arguments.target:
         found = _resolved(arguments, settings, problems, "Push it from a machine like this one")
         rows = [(each.request.name, each.library.origin, each.library.path) for each in found]
     else:
-        store, rows = writable_store(settings.cache_dir), []
-        for key in remote.every_key():
-            results = (remote.pull(key, entry, store) for entry in reversed(list(remote.entries_of(key))))
-            rows += [_row(store, result, "remote") for result in results if result]
+        rows = [
+            _row(store, result, "remote")
+            for key in remote.every_key()
+            for result in remote.pull_all(key, store)
+        ]
     return _report(arguments, rows, problems, f"{remote.title} has no library")
 
 

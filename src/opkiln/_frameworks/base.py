@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from opkiln._errors import UnavailableError
 from opkiln._records import NamedTuple
 from opkiln._spec.request import Request
-from opkiln._variants import Library
+from opkiln._variants import CUDA_FACT, Library
 
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
@@ -64,16 +64,25 @@ class Framework:
     uses_python = False
     cuda_version: str | None = None
     """That of the framework's own build, which the toolkit's major version must match."""
+    cuda_archs_variable = "TORCH_CUDA_ARCH_LIST"
+    """Where its own builder reads GPU architectures. torch's variable comes second for every framework."""
     links_cuda = False
     """Whether a CUDA library links to the framework's CUDA parts, and so shares its CUDA runtime."""
     compile_memory = 2**29
     """Bytes that one compile is expected to need."""
+
+    def _note_cuda(self, version: str) -> None:
+        self.cuda_version, self.facts = version, {**self.facts, CUDA_FACT: version.partition(".")[0]}
 
     def include_dirs(self) -> list[str]:
         return []
 
     def library_dirs(self) -> list[str]:
         """Where the libraries are that importing the framework loads."""
+        return []
+
+    def global_libraries(self) -> list[str]:
+        """Those that its import loads with RTLD_GLOBAL."""
         return []
 
     def compile_flags(self, request: Request, language: str) -> list[str]:

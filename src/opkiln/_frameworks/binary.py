@@ -16,3 +16,7 @@ class Binary(NamedTuple):
     """With those of the objects, which stripping does not touch."""
     macros: Mapping[str, str | None] | None
     """Those that the project defines, with their values where certain. None if another tool compiled it."""
+
+    def c_functions(self) -> list[str]:
+        names = {s.name for s in self.dynamic if s.defined and s.function and not s.local}
+        return sorted(name for name in names - {"_init", "_fini"} if not name.startswith("_Z"))

@@ -21,7 +21,7 @@ class Adapter(Framework):
 
     def inspect(self, binary: Binary) -> dict[str, Any]:
         uses_cxx_library = any(not s.defined and re.match(_OTHERS_CXX, s.name) for s in binary.dynamic)
-        return {"functions": c_functions(binary), "may_register": uses_cxx_library and binary.macros is None}
+        return {"functions": binary.c_functions(), "may_register": uses_cxx_library and binary.macros is None}
 
     def open(self, library: Library, setting: Setting) -> Opened:
         # One from elsewhere may belong to a framework after all, and register with it as it loads.
@@ -36,10 +36,3 @@ class Adapter(Framework):
             )
         hint = 'A function must not be static or hidden, and in C++ it must be extern "C".'
         return Opened(library.record["contents"]["functions"], open_library(library.path).__getitem__, hint)
-
-
-def c_functions(binary: Binary) -> list[str]:
-    names = {
-        symbol.name for symbol in binary.dynamic if symbol.defined and symbol.function and not symbol.local
-    }
-    return sorted(name for name in names - {"_init", "_fini"} if not name.startswith("_Z"))

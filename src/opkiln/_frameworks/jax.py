@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from opkiln._errors import LoadError, UnavailableError
 from opkiln._frameworks import modules
 from opkiln._frameworks.base import Framework, Opened, Setting, package_folder
-from opkiln._frameworks.ctypes import c_functions
 from opkiln._host.linker import open_library
 from opkiln._spec.request import Request
 from opkiln._variants import Library
@@ -71,7 +70,7 @@ class Adapter(Framework):
         module = modules.module_name(binary)
         return {
             "module": module,
-            "functions": [f for f in c_functions(binary) if not f.startswith("PyInit_")],
+            "functions": [f for f in binary.c_functions() if not f.startswith("PyInit_")],
         }
 
     def prepare(self) -> None:

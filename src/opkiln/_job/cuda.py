@@ -28,7 +28,11 @@ class Cuda:
         self._request = request
         self.command, self.home = find_toolkit(framework.name, framework.cuda_version)
         self.chosen_by_flags = any(map(_CHOOSES_ARCHITECTURE.match, request.cudaflags))
-        self.listed = () if self.chosen_by_flags else request.cuda_archs or _listed_in_environment()
+        self.listed = (
+            ()
+            if self.chosen_by_flags
+            else request.cuda_archs or _listed_in_environment(framework.cuda_archs_variable)
+        )
         """The architectures that were asked for. Empty if any will do that serve the visible GPUs."""
 
     def native_identity(self) -> list[str]:
@@ -77,8 +81,9 @@ def _code_for(number: int, offered: Collection[int]) -> str:
     return f"sm_{nearest}" if nearest // 10 == number // 10 else f"compute_{nearest}"
 
 
-def _listed_in_environment() -> tuple[str, ...]:
+def _listed_in_environment(frameworks_variable: str) -> tuple[str, ...]:
+    variable = frameworks_variable if os.environ.get(frameworks_variable) else Framework.cuda_archs_variable
     try:
-        return gpu_codes([os.environ.get("TORCH_CUDA_ARCH_LIST", "")])
+        return gpu_codes([os.environ.get(variable, "")])
     except ValueError as error:
-        raise DeclarationError(f"TORCH_CUDA_ARCH_LIST has {error}") from None
+        raise DeclarationError(f"{variable} has {error}") from None

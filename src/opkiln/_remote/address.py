@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -15,6 +16,10 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 class RemoteError(UnavailableError):
     """Its text has no credentials."""
+
+
+class NoAnswer(RemoteError):
+    """Trying again would cost the same wait."""
 
 
 class Address(NamedTuple):
@@ -36,7 +41,8 @@ def parse_address(text: str) -> Address:
         parts = urlsplit(text)
     except ValueError:
         raise RemoteError("OPKILN_REMOTE is not a valid URL. Correct it.") from None
-    if parts.scheme == "file" or not parts.scheme:
+    is_mistyped = re.match(r"(s3|gs|az|https?|file)//", text) or re.search(r":[^/]*@", text)
+    if parts.scheme in ("file", "") and parts.netloc in ("", "localhost") and not is_mistyped:
         folder = os.path.abspath(unquote(parts.path) if parts.scheme else os.path.expanduser(text))
         return Address("folder", folder, folder)
     host = parts.netloc.rpartition("@")[2]

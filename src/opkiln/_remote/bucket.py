@@ -8,9 +8,11 @@ import stat
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from opkiln._remote.address import Address, RemoteError
+from opkiln._remote.address import Address, NoAnswer, RemoteError
+from opkiln._remote.entries import LAYOUT
 
 _T = TypeVar("_T")
 
@@ -28,6 +30,7 @@ _NO_BUCKET = "NoSuchBucket|ContainerNotFound"
 _CAUSES = {
     _NO_BUCKET: "has no such bucket. Create it, or correct OPKILN_REMOTE",
     r"\b40[13] |Permission ?[Dd]enied|Unauthenticated": "refused access. Check the credentials and their rights",
+    "PanicException": "has a malformed endpoint or credential. Give the endpoint a scheme, and drop any newline",
     "without LOCATION": "is in another region. Set AWS_REGION",
     "(?i)certificate": "has a certificate that this machine does not trust. See SSL_CERT_FILE",
     r"(?i)credential|token request|/api/token|oauth2/token": "needs credentials, and none were found. Set them",
@@ -137,7 +140,7 @@ class Bucket:
         if results:
             return results[0]
         if not errors:
-            raise RemoteError(
+            raise NoAnswer(
                 f"{self._title} did not answer within {seconds:.0f} s. Check the server and the network."
             )
         raise (
@@ -153,9 +156,11 @@ def _open(stores: Any, address: Address, may_be_exposed: bool, writes: bool) -> 
         if not os.path.isdir(address.location) and not writes:
             raise RemoteError("is no folder. Mount it, or correct OPKILN_REMOTE")
         os.makedirs(address.location, exist_ok=True)
-        if os.stat(address.location).st_mode & stat.S_IWOTH and not may_be_exposed:
+        top = Path(address.location)
+        folders = [top, *top.glob(LAYOUT), *top.glob(f"{LAYOUT}/*")]
+        if not may_be_exposed and any(os.stat(folder).st_mode & stat.S_IWOTH for folder in folders):
             raise RemoteError(
-                f"can be written by any user, and its code would be run. {advice} run chmod o-w on it"
+                f"can be written by any user, and its code would be run. {advice} run chmod -R o-w on it"
             )
         return stores.LocalStore(address.location)
     if address.is_exposed and not may_be_exposed:

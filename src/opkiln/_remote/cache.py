@@ -29,7 +29,7 @@ class RemoteCache:
             raise RemoteError("OPKILN_REMOTE is not set. Set it to a bucket's URL or a shared folder.")
         address = parse_address(settings.remote)
         self.title, self._is_site = address.title, address.kind == "site"
-        self._keys, self._complain = Keys(settings, signs=writes), complain
+        self._keys, self._complain = Keys(settings), complain
         self.bucket = open_bucket(address, self._keys.are_required, writes)
 
     def require_writing(self) -> None:
@@ -37,6 +37,8 @@ class RemoteCache:
             raise RemoteError(
                 f"{self.title} is a site, which is read-only. Push to the bucket or folder behind it."
             )
+        if self._keys.why_not_signing:
+            raise self._keys.why_not_signing
         if not self._keys.trust(self._keys.signer):
             raise RemoteError(
                 f"nothing is pushed to {self.title}, since OPKILN_TRUSTED_KEYS would not accept it. "
@@ -56,12 +58,13 @@ class RemoteCache:
             lines = entries.read_index(found.data)[:RESULTS_PER_KEY] if found else []
         except ValueError as error:
             return self.reject(entries.index_path(key), error)
-        for line in lines:
+        # Lines of other signers are no fault, as long as there is a trusted one.
+        for line in [line for line in lines if self._keys.trust(line.signer)] or lines:
             try:
                 if not line.is_whole(key):
                     raise ValueError("its checksum is wrong")
                 if not line.is_accepted(key, self._keys):
-                    raise ValueError("no key of OPKILN_TRUSTED_KEYS has signed it for this request")
+                    raise ValueError("no trusted key has signed it for this request")
                 entry = line.entry()
             except MALFORMED as error:
                 self.reject(entries.index_path(key), error)
@@ -73,6 +76,17 @@ class RemoteCache:
         self._complain(
             f"{path} of {self.title} is not used: {reason}. Push that library again, or delete the object."
         )
+
+    def pull_all(self, key: str, store: Store) -> Iterator[Result]:
+        """What the store has already stays as it is."""
+        whole = (result for result in store.results(key) if not any(store.damage(result)))
+        held = {
+            digest.of_value(entries.entry_for(result, store.path(result["artifact"]))): result
+            for result in whole
+        }
+        for entry in reversed(list(self.entries_of(key))):
+            if result := held.get(digest.of_value(entry)) or self.pull(key, entry, store):
+                yield result
 
     def pull(self, key: str, entry: Entry, store: Store, request: object = None) -> Result | None:
         """Puts it in the store, if its pack is there and whole."""

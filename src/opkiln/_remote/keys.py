@@ -17,14 +17,24 @@ _PEM = re.compile(r"-----BEGIN [A-Z ]+-----.*?-----END [A-Z ]+-----", re.S)
 
 
 class Keys:
-    def __init__(self, settings: Settings, signs: bool) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._private: Ed25519PrivateKey | None = None
-        self._trusted: dict[str, Ed25519PublicKey] | None = None
+        self.why_not_signing: RemoteError | None = None
+        try:
+            self._private = (
+                _load("OPKILN_SIGNING_KEY", settings.signing_key, "private")[0]
+                if settings.signing_key
+                else None
+            )
+        except RemoteError as error:
+            self.why_not_signing = error
+        # A signer must not build on what anyone may have written.
+        public = [self._private.public_key()] if self._private else None
         if settings.trusted_keys is not None:
             public = _load("OPKILN_TRUSTED_KEYS", settings.trusted_keys, "public")
+        self._trusted: dict[str, Ed25519PublicKey] | None = None
+        if public:
             self._trusted = {key.public_bytes_raw().hex(): key for key in public}
-        if signs and settings.signing_key:
-            self._private = _load("OPKILN_SIGNING_KEY", settings.signing_key, "private")[0]
 
     @property
     def are_required(self) -> bool:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Literal, Self
 
 from opkiln._remote.address import RemoteError
-from opkiln._remote.bucket import Bucket, TooLarge
+from opkiln._remote.bucket import Bucket, Found, TooLarge
 from opkiln._remote.entries import LAYOUT
 
 HEARTBEAT_SECONDS = 5.0
@@ -26,6 +26,7 @@ LONGEST_WAIT_SECONDS = 1800.0
 _SURELY_DEAD_SECONDS = 900
 _POLL_SECONDS = (0.5, 5.0)
 _LARGEST = 1024
+_RESIGNED = b"resigned"
 
 Outcome = Literal["absent", "ended", "dead", "too long"]
 # Its own generator, since the program may have seeded the shared one alike on every rank.
@@ -37,6 +38,7 @@ class Lease:
         self._bucket, self._name = bucket, name
         self._token = f"{os.urandom(8).hex()} process {os.getpid()} on {os.uname().nodename}"
         self._generation = 0
+        self.has_waited = False
         self._started = time.monotonic()
         self._done = threading.Event()
         self._heart: threading.Thread | None = None
@@ -44,13 +46,16 @@ class Lease:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        if self._heart:
-            self._done.set()
-            self._heart.join()
-            with contextlib.suppress(RemoteError):  # then the others pass it over
-                for generation in range(self._generation + 1):
-                    self._bucket.delete(self._path(generation))
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if not self._heart:
+            return
+        self._done.set()
+        self._heart.join()
+        with contextlib.suppress(RemoteError):  # then the others pass it over
+            if failure and not issubclass(failure, Exception):  # interrupted, so one other node should go on
+                return self._bucket.put(self._path(self._generation), _RESIGNED)
+            for generation in range(self._generation + 1):
+                self._bucket.delete(self._path(generation))
 
     def abandon(self) -> None:
         """For when the remote has stopped answering."""
@@ -64,7 +69,7 @@ class Lease:
         self._heart.start()
         return True
 
-    def wait(self, waiting_for: Callable[[str], None]) -> Outcome:
+    def wait(self, waiting_for: Callable[[str], None], expects_successor: bool) -> Outcome:
         """After "dead", `acquire` and `wait` are about the next lease of the series."""
         last, heard = None, time.monotonic()
         while (waited := time.monotonic() - self._started) < LONGEST_WAIT_SECONDS:
@@ -72,22 +77,26 @@ class Lease:
                 found = self._bucket.get(self._path(self._generation), _LARGEST)
             except TooLarge:
                 return self._pass_over()
+            silence = time.monotonic() - heard
             if not found:
-                return "absent" if last is None else "ended"
-            # It is our own if the answer to our write was lost, and the write was repeated.
-            if (
-                found.data.endswith(self._token.encode())
-                or 0 < found.modified < time.time() - _SURELY_DEAD_SECONDS
-            ):
+                if last is not None:
+                    self._generation = 0  # its holder has deleted the whole series
+                    return "ended"
+                if not (expects_successor and self.has_waited) or silence > PATIENCE_SECONDS / 2:
+                    return "absent"
+            elif self._is_given_up(found) or (found.data == last and silence > PATIENCE_SECONDS):
                 return self._pass_over()
-            if found.data != last:
-                last, heard = found.data, time.monotonic()
+            elif found.data != last:
+                last, heard, self.has_waited = found.data, time.monotonic(), True
                 holder = found.data.decode(errors="replace").split(" ", 2)[-1]
                 waiting_for(holder if holder.isprintable() else "another node")
-            elif time.monotonic() - heard > PATIENCE_SECONDS:
-                return self._pass_over()
             time.sleep(min(max(waited / 4, _POLL_SECONDS[0]), _POLL_SECONDS[1]) * _random.uniform(0.75, 1.25))
         return "too long"
+
+    def _is_given_up(self, found: Found) -> bool:
+        # It is our own if the answer to our write was lost, and the write was repeated.
+        is_ours = found.data.endswith(self._token.encode())
+        return is_ours or found.data == _RESIGNED or 0 < found.modified < time.time() - _SURELY_DEAD_SECONDS
 
     def _pass_over(self) -> Outcome:
         self._generation += 1

@@ -31,10 +31,24 @@ def resolve_all(requests: Sequence[Request], settings: Settings, force: bool) ->
     # More builds than compiles, since a build also waits: for the remote, a dependency or the linker.
     pool = ThreadPoolExecutor(2 * jobs, "opkiln")
     try:
-        return list(pool.map(attempt, requests))
+        return _with_first_origins(list(pool.map(attempt, requests)))
     finally:
         slots.close()
         pool.shutdown(cancel_futures=True)
+
+
+def _with_first_origins(outcomes: list[Resolved | OpkilnError]) -> list[Resolved | OpkilnError]:
+    """A library that a dependant's thread has just built or fetched was not in the cache."""
+    every = [outcome for outcome in outcomes if isinstance(outcome, Resolved)]
+    for resolved in every:
+        every += resolved.dependencies
+    new = {each.library.path: each.library for each in every if each.library.origin != "cache"}
+    return [
+        each._replace(library=new.get(each.library.path, each.library))
+        if isinstance(each, Resolved)
+        else each
+        for each in outcomes
+    ]
 
 
 def _may_use_cuda(request: Request) -> bool:

@@ -11,7 +11,7 @@ from opkiln._cache import digest, upkeep
 from opkiln._cache.inputs import Checker
 from opkiln._cache.store import Store
 from opkiln._job import Job
-from opkiln._remote.address import RemoteError
+from opkiln._remote.address import NoAnswer, RemoteError
 from opkiln._remote.cache import MALFORMED, RemoteCache
 from opkiln._remote.entries import Entry, index_path
 from opkiln._remote.lease import Lease
@@ -21,6 +21,8 @@ from opkiln._variants import Library
 
 # After a failure the remote is left alone this long, so that a program's other extensions do not wait too.
 REST_SECONDS = 300.0
+# The other ranks of this node are spared the wait too, but a job that is started again soon asks again.
+_SHARED_REST_SECONDS = 30.0
 _MOST_LEASES = 16
 
 _failures: dict[tuple[object, str], tuple[float, str]] = {}
@@ -33,10 +35,17 @@ class Fleet:
         self._remote: RemoteCache | None = None
         self.reasons: dict[str, None] = {}
         """Why the remote gave no library."""
+        self._seen: set[str] = set()
         self._identity = (job.settings.remote, job.settings.trusted_keys, job.settings.signing_key)
         if self._works("reading"):
             with self._trying("reading"):
                 self._remote = RemoteCache(job.settings, job.settings.remote_push, self._complain)
+        if (
+            self._remote
+            and (silence := store.read_note(self._silence_key()))
+            and abs(time.time() - silence[0]) < _SHARED_REST_SECONDS
+        ):
+            _failures[self._identity, "reading"] = (time.monotonic(), silence[1])
 
     def fetch(self) -> Library | None:
         if not self._remote or not self._works("reading"):
@@ -90,25 +99,35 @@ class Fleet:
                 progress.activity = f"waiting for {holder}, which is building {name}"
 
             for _ in range(_MOST_LEASES):
-                if may_build and self._pushes():
-                    with self._trying("writing"):
-                        if lease.acquire():
-                            return self.fetch()  # the last holder may have just finished
-                outcome = lease.wait(waiting_for)
+                if self._takes(lease, may_build):
+                    return self.fetch()  # the last holder may have just finished
+                is_candidate, known = may_build and self._pushes(), len(self._seen)
+                outcome = lease.wait(waiting_for, expects_successor=not is_candidate)
                 if outcome == "too long":
                     self._complain(f"another node is taking too long to build {name}. Check that node.")
                 if outcome == "dead":
                     continue
-                # A lease that is absent at once was lost to a writer who has finished, or has not yet.
-                lost_a_race = outcome == "absent" and may_build and self._pushes()
-                library = self.fetch() if outcome != "absent" or lost_a_race else None
-                if library or not lost_a_race:
+                if (is_candidate or lease.has_waited) and (library := self.fetch()):
                     return library
+                has_failed = outcome == "ended" and len(self._seen) == known
+                if has_failed and may_build:
+                    self._takes(lease, may_build)  # for the nodes that cannot build, and need one to wait for
+                    return None
+                if outcome == "too long" or (outcome == "absent" and not is_candidate):
+                    return None
+                # Its library does not fit this node, or a write that beat ours cannot be read yet.
                 time.sleep(0.2)
         return None
 
+    def _takes(self, lease: Lease, may_build: bool) -> bool:
+        if may_build and self._pushes():
+            with self._trying("writing"):
+                return lease.acquire()
+        return False
+
     def _fits(self, entry: Entry) -> bool:
         assert self._remote
+        self._seen.add(digest.of_value(entry))
         try:
             reasons = misfits(self._job, entry["record"], from_elsewhere=True)
             reasons = reasons or list(Checker(self._job.anchors).changes(entry["inputs"]))
@@ -132,6 +151,9 @@ class Fleet:
                 headers.append(digest.of_file(path)[0])
         return digest.of_value([job.key, sorted(headers), job.cuda and job.cuda.audience()])
 
+    def _silence_key(self) -> str:
+        return digest.of_value(["no answer", self._remote and self._remote.title])
+
     def _pushes(self) -> bool:
         if self._remote and self._settings.remote_push and self._works("writing"):
             with self._trying("writing"):
@@ -154,6 +176,8 @@ class Fleet:
         except RemoteError as error:
             _failures[self._identity, action] = (time.monotonic(), str(error))
             self._complain(str(error))
+            if isinstance(error, NoAnswer) and self._remote and action == "reading":
+                self._store.write_note(self._silence_key(), [time.time(), str(error)])
         except OSError as error:
             self._complain(
                 f"cannot move a library to or from the remote cache: {error}. Check that file and its disk."

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 class Adapter(Framework):
     name = "paddle"
     folder: str
-    facts: dict[str, str]
     distribution = "paddlepaddle"
     uses_python = True
     links_cuda = True
+    cuda_archs_variable = "PADDLE_CUDA_ARCH_LIST"
     compile_memory = 2**30
 
     def __init__(self) -> None:
@@ -37,8 +37,7 @@ class Adapter(Framework):
             "paddle": f"{release}+{build.get('commit', '')[:10]}" if release == "0.0.0" else release
         }
         if build.get("cuda_version", "False") != "False":
-            self.cuda_version = build["cuda_version"]
-            self.facts["CUDA"] = build["cuda_version"].partition(".")[0]
+            self._note_cuda(build["cuda_version"])
         self.identity = (release, build.get("commit"), build.get("cuda_version"))
 
     def include_dirs(self) -> list[str]:

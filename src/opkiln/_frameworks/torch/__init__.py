@@ -23,7 +23,6 @@ _FIRST_WITH_CXX20 = (2, 12)
 class Adapter(Framework):
     name = "torch"
     folder: str
-    facts: dict[str, str]
     distribution = "torch"
     uses_python = True
     links_cuda = True
@@ -43,8 +42,7 @@ class Adapter(Framework):
         self.facts = {"torch": release if is_release else f"{release}+{build.get('git_version', '')[:10]}"}
         self._label = build["__version__"]
         if build.get("cuda", "None") != "None":
-            self.cuda_version = build["cuda"]
-            self.facts["CUDA"] = build["cuda"].partition(".")[0]
+            self._note_cuda(build["cuda"])
         core = f"{self.folder}/lib/libtorch_cpu.so"
         self.identity = (
             build["__version__"],
@@ -57,6 +55,9 @@ class Adapter(Framework):
 
     def library_dirs(self) -> list[str]:
         return [f"{self.folder}/lib"]
+
+    def global_libraries(self) -> list[str]:
+        return [f"{self.folder}/lib/libtorch_global_deps.so"]
 
     def compile_flags(self, request: Request, language: str) -> list[str]:
         as_extension = [f"-DTORCH_EXTENSION_NAME={request.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
