@@ -37,16 +37,17 @@ def flags_of_next_compile(project, name, **arguments):
 
 @pytest.fixture(scope="module")
 def project(shared_project):
-    """Three sources for one job, so that their first build makes the header."""
+    """Four sources for one job, so that their first build makes the header."""
     project = shared_project
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPKILN_CACHE_SIZE", "5G")
         project.write("factor.h", "#define FACTOR 2\n")
         project.write("scale.cpp", SCALE.format("FACTOR"))
-        others = [project.write(name, "#include <torch/extension.h>\n") for name in ("b.cpp", "c.cpp")]
+        other = "#include <torch/extension.h>\nusing py::handle;\n"
+        others = [project.write(name, other) for name in ("b.cpp", "c.cpp", "d.cpp")]
         patch.setenv("OPKILN_JOBS", "1")
         compat.load("scale", [project.root / "scale.cpp", *others], extra_cflags=["-O1"])
-        assert project.compiled() == ["b.cpp", "c.cpp", "opkiln_support.cpp", "scale.cpp"]
+        assert project.compiled() == ["b.cpp", "c.cpp", "d.cpp", "opkiln_support.cpp", "scale.cpp"]
         assert project.cached("headers/*")
         yield project
 
@@ -137,14 +138,14 @@ def test_an_error_inside_a_torch_template_leads_with_the_users_line(project):
         """
         #include <torch/extension.h>
         struct Opaque {};
-        void use() { py::gil_scoped_release release; c10::str(Opaque{}); }
+        void use() { py::gil_scoped_release release; c10::Join(",", Opaque{}); }
         """,
     )
 
     with pytest.raises(opkiln.BuildError) as caught:
         load(project, "scale", extra_cflags=["-Wfatal-errors"])
 
-    assert str(caught.value).startswith(f"{source}:3: error: no match for 'operator<<'")
+    assert str(caught.value).startswith(f"{source}:3: error: 'const struct Opaque' has no member")
 
 
 def test_a_garbled_one_is_passed_over(project):

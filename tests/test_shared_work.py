@@ -26,10 +26,8 @@ LIBRARY = """
         }
         int value;
     };
-    template <class T> int pending(T) {
-        [[deprecated("instantiated")]] int noted = 0;
-        return noted + sizeof(T);
-    }
+    template <class T> [[deprecated]] int noticed(T) { return sizeof(T); }
+    template <class T> int pending(T x) { return noticed(x); }
     inline int uses_pending() { return pending('x'); }
     }
 """
@@ -153,7 +151,7 @@ def test_messages_name_the_original_file_and_line():
     assert said.stderr.startswith('/a "b".h:5:')
 
 
-@pytest.mark.parametrize(("jobs", "files", "uses"), [(1, 2, 0), (1, 3, 3), (2, 5, 0), (2, 6, 4)])
+@pytest.mark.parametrize(("jobs", "files", "uses"), [(1, 3, 0), (1, 4, 4), (2, 6, 0), (2, 7, 4)])
 def test_a_first_build_makes_a_header_if_enough_sources_share_it(tiny, monkeypatch, jobs, files, uses):
     monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
     monkeypatch.setenv("OPKILN_JOBS", str(jobs))
@@ -168,12 +166,12 @@ def test_a_first_build_makes_a_header_if_enough_sources_share_it(tiny, monkeypat
 def test_sources_with_different_doors_share_the_common_one(tiny, monkeypatch):
     monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
     used = precompiled_uses(tiny)
-    for name, before in (("a", ""), ("b", ""), ("c", "#include <second.h>\n")):
+    for name, before in (("a", ""), ("b", ""), ("c", ""), ("d", "#include <second.h>\n")):
         tiny.write(f"{name}.cpp", f"{before}#include <umbrella.h>\n")
 
-    tiny.extension("doors", ["a.cpp", "b.cpp", "c.cpp"]).build()
+    tiny.extension("doors", ["a.cpp", "b.cpp", "c.cpp", "d.cpp"]).build()
 
-    assert used() == ["a.cpp", "b.cpp", "c.cpp"]
+    assert used() == ["a.cpp", "b.cpp", "c.cpp", "d.cpp"]
 
 
 @pytest.mark.parametrize("obstacle", ["small cache", "launcher", "macro", "failure"])
@@ -186,7 +184,7 @@ def test_a_first_build_goes_without_a_header(tiny, monkeypatch, obstacle):
     if obstacle == "failure":
         monkeypatch.setenv("CXX", refusing(tiny, "c++-header"))
 
-    assert load(tiny, 3, before="#define TINY_STEP 1" if obstacle == "macro" else "").f0() == 1
+    assert load(tiny, 4, before="#define TINY_STEP 1" if obstacle == "macro" else "").f0() == 1
     assert not tiny.cached("headers/*")
 
 
@@ -203,7 +201,7 @@ def test_gccs_header_holds_the_instantiations_if_gcc_has_plugins(tiny, monkeypat
     monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
     if not plugins:
         monkeypatch.setenv("CXX", refusing(tiny, "-fplugin"))
-    assert load(tiny, 3, body="tiny::uses_pending()", cflags=["-O0"]).f2() == 1
+    assert load(tiny, 4, body="tiny::uses_pending()", cflags=["-O0"]).f2() == 1
     (binary,) = tiny.cached("headers/*/prefix.h.gch")
     header = orders.Precompiled(str(binary.parent), [], []).flags("gcc")
 
@@ -245,4 +243,4 @@ def test_an_error_in_a_source_is_not_hidden_by_the_shared_work(tiny, monkeypatch
     monkeypatch.setenv("OPKILN_JOBS", "2")
 
     with pytest.raises(opkiln.BuildError, match=r"^\S*\d.cpp:2:.*oops"):
-        load(tiny, 6, body="tiny::count() + oops")
+        load(tiny, 7, body="tiny::count() + oops")

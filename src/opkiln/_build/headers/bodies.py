@@ -18,7 +18,7 @@ def set_apart(text: str, path: str, functions: Sequence[str]) -> str:
     constructors, of whose two symbols clang emits only one.
     """
     definition = re.compile(
-        rf"^(?P<indent> *)(?P<head>(?:[\w:]+ )+[&*]?(?P<name>{'|'.join(functions) or '(?!)'})\([^;{{}}#]*?\)"
+        rf"^(?P<indent> *)(?P<head>(?:[\w:]+ )+[&*]?(?P<name>{'|'.join(functions)})\([^;{{}}#]*?\)"
         r"(?: const)?(?: noexcept)?) \{\n.*?^(?P=indent)\}\n",
         re.M | re.S,
     )
@@ -38,7 +38,7 @@ def set_apart(text: str, path: str, functions: Sequence[str]) -> str:
         )
 
     quoted = re.sub(r'["\\]', r"\\\g<0>", path).replace("\n", "\\n")
-    return f'#line 1 "{quoted}"\n{definition.sub(rewritten, text)}'
+    return f'#line 1 "{quoted}"\n{definition.sub(rewritten, text) if functions else text}'
 
 
 def _is_whole(definition: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from opkiln._build.workshop import Workshop
 from opkiln._errors import BuildError
 
 # Making one takes as long as compiling this many small sources without it.
-_COST = {"gcc": 2.5, "clang": 1.7}
+_COST = {"gcc": 3.0, "clang": 1.7}
 
 
 class SharedHeader(NamedTuple):
@@ -54,5 +55,7 @@ def shared_header(shop: Workshop, choices: Mapping[str, HeaderChoice], jobs: int
     fewest = int(_COST[wanted[0].family] * jobs) + 1
     if len(group) < fewest:
         return None
-    extras = list(dict.fromkeys(name for order in wanted for name in order.extras))
+    # All wait for what goes in, so a header that few want, such as the bindings' pybind11, is left to them.
+    demand = Counter(name for order in wanted for name in order.extras)
+    extras = [name for name, count in demand.items() if count * 3 >= len(wanted)]
     return SharedHeader(wanted[0]._replace(extras=extras), {source: choices[source] for source in group}, fewest)
