@@ -8,6 +8,8 @@ import opkiln
 from opkiln._build.headers import bodies, orders
 from opkiln._frameworks import ctypes
 from opkiln._frameworks.recipe import HeaderRecipe, Overlay, SupportRecipe
+from opkiln._resolve import resolve
+from opkiln._settings import read_settings
 from tests.support import clang, wait_until, write
 
 LIBRARY = """
@@ -161,6 +163,18 @@ def test_a_first_build_makes_a_header_if_enough_sources_share_it(tiny, monkeypat
 
     assert len(tiny.cached("headers/*")) == bool(uses)
     assert len(used()) >= uses
+
+
+def test_a_wheel_takes_no_header_and_no_object_made_with_one(tiny, monkeypatch):
+    monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
+    load(tiny, 4, cflags=["-O0"])
+    sources = tiny.compiled()
+    request = tiny.extension("shipped", sources, cflags=["-O0"])._handle.request._replace(for_wheel=True)
+    used = precompiled_uses(tiny)
+
+    resolve(request, read_settings(), False)
+
+    assert (tiny.compiled(), used()) == (sources, [])
 
 
 def test_sources_with_different_doors_share_the_common_one(tiny, monkeypatch):

@@ -40,6 +40,8 @@ class Compiled(NamedTuple):
 
 def cached_object(shop: Workshop, unit: Unit) -> Compiled | None:
     for result in () if shop.force else shop.store.matches(_key(shop, unit), shop.job.anchors):
+        if result["data"]["precompiled"] and shop.job.request.for_wheel:
+            continue
         with contextlib.suppress(FileNotFoundError):
             copy = shutil.copy(shop.store.path(result["artifact"], _OBJECT), shop.folder())
             return Compiled(copy, result["inputs"], result["data"]["needs support"])
@@ -56,7 +58,8 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         key = _key(shop, unit)
         folder = shop.folder()
         observer = shop.observer(expected)
-        headers, needs_support = _compile(shop, unit, folder)
+        choice = HeaderChoice(shop, unit.source, unit.language, folder)
+        headers = _compile(shop, unit, choice, folder)
         search, defines = (
             shop.compilers[unit.language].include_dirs,
             flags.values_of(shop.flags[unit.language], ["-D"]),
@@ -64,10 +67,12 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         observer.compiled(unit.source, [*headers, *_unlisted(scanned, headers)], search, shop.root, defines)
         observer.read(named)
         path = os.path.join(folder, _OBJECT)
+        needs_support = bool(choice.support and choice.support.is_needed_by(path))
         if not observer.unsettled:
             label = shop.name_of(unit.source).removeprefix("<root>/")
             copy = shutil.copy(path, shop.folder())
-            publish(shop.store, key, observer.inputs, "objects", label, [path], {"needs support": needs_support})
+            data = {"needs support": needs_support, "precompiled": choice.is_precompiled}
+            publish(shop.store, key, observer.inputs, "objects", label, [path], data)
             return Compiled(copy, observer.inputs, needs_support)
         _log.detail(f"{min(observer.unsettled)} changed during the compile", shop.job.settings.verbose)
         expected += observer.unsettled
@@ -86,9 +91,8 @@ def _unlisted(scanned: Sequence[str], headers: Collection[str]) -> list[str]:
     return []
 
 
-def _compile(shop: Workshop, unit: Unit, folder: str) -> tuple[list[str], bool]:
-    """Gives the headers that were read, and whether the object needs the support object."""
-    choice = HeaderChoice(shop, unit.source, unit.language, folder)
+def _compile(shop: Workshop, unit: Unit, choice: HeaderChoice, folder: str) -> list[str]:
+    """Gives the headers that were read."""
     rule = os.path.join(folder, "unit.d")
     while True:
         outcome = _run_compiler(shop, unit, choice, os.path.join(folder, _OBJECT), rule)
@@ -101,8 +105,7 @@ def _compile(shop: Workshop, unit: Unit, folder: str) -> tuple[list[str], bool]:
         _log.detail(outcome.output.rstrip(), shop.job.settings.verbose)
     choice.remember()
     headers += choice.precompiled_headers()
-    needs_support = bool(choice.support and choice.support.is_needed_by(os.path.join(folder, _OBJECT)))
-    return [header for header in headers if header != unit.source], needs_support
+    return [header for header in headers if header != unit.source]
 
 
 def command_for(

@@ -51,7 +51,9 @@ class HeaderChoice:
         self.orders: list[orders.Order] = []
         """The precompiled headers that would serve this source, the best first."""
         self._precompiled: orders.Precompiled | None = None
-        self._stock = self._no_precompiled = False
+        self._stock = False
+        # One changes the order of an object's functions, and a wheel's bytes must not depend on the cache.
+        self._no_precompiled = shop.job.request.for_wheel
         self._blamed: list[str] = []
         """Why the stock headers were fallen back on: names in the source or, failing those, a digest of all its names."""
         if self._recipe.overlays:

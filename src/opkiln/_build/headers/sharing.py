@@ -29,7 +29,7 @@ class SharedHeader(NamedTuple):
         return int(_COST[self.order.family])
 
     def make(self, shop: Workshop) -> None:
-        """The build goes on without it if this fails."""
+        """The build goes on without it if this fails, or if another process is at it."""
 
         def pays(facts: orders.Facts) -> bool:
             return sum(user.accepts(self.order, facts) for user in self.users.values()) >= self.fewest
@@ -37,7 +37,7 @@ class SharedHeader(NamedTuple):
         shop.store.write_note(self.order.name(), self.order, "orders")
         try:
             with next(iter(self.users.values())).pinned():  # the headers that the order names
-                orders.fill(shop.store, self.order, shop.runner, wait=True, pays=pays)
+                orders.fill(shop.store, self.order, shop.runner, wait=False, pays=pays)
         except (BuildError, OSError) as error:
             _log.detail(f"no precompiled header: {error}", shop.job.settings.verbose)
 
