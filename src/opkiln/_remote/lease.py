@@ -53,7 +53,8 @@ class Lease:
         self._heart.join()
         with contextlib.suppress(RemoteError):  # then the others pass it over
             if failure and not issubclass(failure, Exception):  # interrupted, so one other node should go on
-                return self._bucket.put(self._path(self._generation), _RESIGNED)
+                self._bucket.put(self._path(self._generation), _RESIGNED)
+                return
             for generation in range(self._generation + 1):
                 self._bucket.delete(self._path(generation))
 
