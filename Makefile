@@ -26,6 +26,7 @@ corpus: $(VENV)/.dev
 	$(BIN)/pytest -m corpus
 
 bench: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.torch_load
 	$(BIN)/python -m benchmarks.portable
 	$(BIN)/python -m benchmarks.remote

@@ -8,11 +8,19 @@ import sys
 import textwrap
 
 import opkiln
+from tests.support import REPOSITORY
 
 # An editable install has no bytecode, while the peers' was written when pip installed them.
 compileall.compile_dir(os.path.dirname(opkiln.__file__), quiet=1)
 
 _NOT_INHERITED = ("OPKILN_", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "TORCH_EXTENSIONS_DIR")
+_RATIOS = REPOSITORY / "build/ratios.json"
+_titles = []
+
+
+def read_ratios():
+    """The latest of each case, by heading and row."""
+    return json.loads(_RATIOS.read_text()) if _RATIOS.exists() else {}
 
 
 def environment(scratch, **extra):
@@ -44,6 +52,10 @@ def measure(code, scratch, cwd=None, **extra):
 def show(case, unit, peer, ours, target):
     """`peer / ours` should reach `target`."""
     ratio = peer / ours
+    ratios = read_ratios()
+    ratios.setdefault(_titles[-1], {})[case] = ratio
+    _RATIOS.parent.mkdir(exist_ok=True)
+    _RATIOS.write_text(json.dumps(ratios, indent=1))
     verdict = "" if ratio >= target else "  missed"
     print(
         f"  {case:<44}{peer:>10.3g}{ours:>10.3g} {unit:<4}{ratio:>7.2f}x  target {target:g}x{verdict}",
@@ -52,4 +64,5 @@ def show(case, unit, peer, ours, target):
 
 
 def heading(title, peer):
+    _titles.append(title)
     print(f"{title:<46}{peer:>10}{'opkiln':>10}", flush=True)

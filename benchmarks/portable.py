@@ -1,11 +1,10 @@
 """A portable operator beside torch's loader, apache-tvm-ffi and a hand-written XLA handler.
 
-python -m benchmarks.portable [--without-torchs-loader]
+python -m benchmarks.portable
 """
 
 import shutil
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -119,8 +118,7 @@ def main(scratch):
     runs = [[first_result(who, scratch, variables) for who in ("tvm", "opkiln")] for _ in range(FIRST_RUNS)]
     tvm, ours = map(statistics.median, zip(*runs, strict=True))
     heading("source to first result, caches empty", "peer")
-    if "--without-torchs-loader" not in sys.argv:
-        show("torch's load", "s", first_result("torch", scratch, variables), ours, 50)
+    show("torch's load", "s", first_result("torch", scratch, variables), ours, 50)
     show("apache-tvm-ffi", "s", tvm, ours, 3)
     calls = measure(TORCH_CALLS, scratch, **variables)
     heading("a call on 8 floats, with its allocation", "peer")

@@ -1,6 +1,6 @@
 """A cold node with a remote hit beside torch's loader, and what a cold fleet asks of the store. Needs SeaweedFS.
 
-python -m benchmarks.remote [--without-torchs-loader]
+python -m benchmarks.remote
 """
 
 import collections
@@ -40,11 +40,7 @@ def hit(scratch, server, relay):
             measure(program(case, "opkiln", False), scratch, root, OPKILN_JIT="0", **variables)["seconds"]
         )
     heading("torchsort's kernel on a cold node", "torch")
-    peer = (
-        0
-        if "--without-torchs-loader" in sys.argv
-        else measure(program(case, "torch", False), scratch, root)["seconds"]
-    )
+    peer = measure(program(case, "torch", False), scratch, root)["seconds"]
     show("import the loader and load", "s", peer, statistics.median(times), 30)
     print(f"  requests: {', '.join(relay.taken())}")
 

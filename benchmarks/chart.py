@@ -1,0 +1,41 @@
+"""Draws docs/speed.svg from the ratios that torch_load, portable and remote last measured."""
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+from benchmarks.common import REPOSITORY, read_ratios
+
+# The label, and the heading and row that give its figure.
+BARS = {
+    "torchsort: first build": ("torchsort", "first build, every cache empty"),
+    "ten files: first build": ("ten-files", "first build, every cache empty"),
+    "torchsort: rebuild with gcc": ("torchsort", "rebuild after an edit, headers precompiled"),
+    "torchsort: rebuild with clang": ("torchsort", "the rebuild with clang"),
+    "torchsort: new process, built before": ("torchsort", "new process: import the loader and load"),
+    "portable operator: first build": ("source to first result, caches empty", "torch's load"),
+    "torchsort: cold node, remote hit": ("torchsort's kernel on a cold node", "import the loader and load"),
+}
+
+
+def draw(path):
+    measured = read_ratios()
+    ratios = [measured[title][row] for title, row in BARS.values()]
+    figure = Figure(figsize=(7.5, 2.9), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        list(BARS), [ratio - 1 for ratio in ratios], left=1, height=0.62, color="#c2571a", log=True
+    )
+    axes.bar_label(
+        bars, [f"{ratio:.{int(ratio < 10)}f}\N{MULTIPLICATION SIGN}" for ratio in ratios], padding=4
+    )
+    axes.set(xlim=(1, max(ratios) * 2), xlabel="times faster than torch.utils.cpp_extension.load (log scale)")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    axes.tick_params(left=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opkiln"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    draw(REPOSITORY / "docs/speed.svg")
