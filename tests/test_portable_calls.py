@@ -171,7 +171,7 @@ def test_arrays_of_two_frameworks_or_of_none_are_refused():
 @pytest.mark.parametrize(
     ("by", "message"),
     [
-        (13, "scaled: by is 13, 100% unlucky (expected by != 13, at ./portable_kernels.cpp:"),
+        (13, "scaled: by is 13, 100% unlucky (expected by != 13, at "),
         (14, "scaled: it threw a C++ exception"),
         (15, "scaled: std::bad_exception"),
         (16, "scaled: shape(5) of an array with 1 dimension(s)"),
