@@ -133,6 +133,7 @@ def test_a_support_object_that_lacks_a_symbol_is_given_up_for_good(tiny, monkeyp
     "text",
     [
         "template <class T>\nint f(T x) {\n    return 1;\n}\n",
+        "#if A\ntemplate <class T>\n#endif\nint f() {\n    return 1;\n}\n",
         "int a;\n[[nodiscard]]\nint f() {\n    return 1;\n}\n",
         "int a;\nint f() {\n    if (a) {\n}\n    return 1;\n}\n",
         "int a;\nint f() {\n    return 1; }\nint g() {\n    return 2;\n}\n",

@@ -24,7 +24,7 @@ def set_apart(text: str, path: str, functions: Sequence[str]) -> str:
     )
 
     def rewritten(match: re.Match[str]) -> str:
-        before = without_comments(text[: match.start()]).rstrip()
+        before = re.sub(r"(?m)^ *#.*", "", without_comments(text[: match.start()])).rstrip()
         # Anything else before it, such as `template <...>`, is a part of the definition.
         stands_alone = before.endswith((";", "{", "}", ":")) or re.search(r"(?m)^[A-Z_0-9]+\(.*\)\Z", before)
         if not (stands_alone and _is_whole(match[0])):

@@ -40,7 +40,6 @@ _PYBIND_SUPPORT = SupportRecipe(
                 "get_cached_module",
                 "cache_completed_module",
                 "cached_create_module",
-                "error_already_set::m_fetched_error_deleter",
                 "error_already_set::what",
             ),
         ),
