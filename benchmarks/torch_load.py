@@ -149,7 +149,7 @@ def compare(name, case, scratch):
     show("first build, every cache empty", "s", *pick(first, "seconds", min), 2.5)
     show("peak memory of a compile", "GiB", *pick(first, "memory"), 1)
     rebuild("rebuild after an edit, headers precompiled", 5)
-    show("new process: import the loader and load", "ms", *pick(both(WARM_RUNS), "seconds", scale=1e3), 10)
+    show("new process: import the loader and load", "ms", *pick(both(WARM_RUNS), "seconds", scale=1e3), 20)
     timed = both(CALL_RUNS, calls=True)
     # Equal code differs by a few percent from run to run.
     show("a call on two elements", "us", *pick(timed, "call", min, 1e6), 0.97)

@@ -96,6 +96,11 @@ class Project:
         path.chmod(0o755)
         return str(path)
 
+    def use(self, family):
+        """The compilers of "gcc" or "clang", whatever the suite was started with."""
+        c, cxx = ("gcc", "g++") if family == "gcc" else (clang("clang"), clang())
+        self.wrapper("cc", c), self.wrapper("cxx", cxx)
+
     def before_each_compile(self, shell):
         self._hook.write_text(textwrap.dedent(shell))
 

@@ -21,6 +21,7 @@ import opkiln
 from opkiln._audit import explain_link, explain_load
 from opkiln._cli import main
 from tests.support import clang, program, python_module
+from tests.torch_builds import needs_cpu_build
 
 TORCH = Path(importlib.util.find_spec("torch").origin).parent / "lib"
 ORIGIN = "-Wl,-rpath,$ORIGIN"
@@ -205,7 +206,7 @@ def test_a_reference_that_is_declared_hidden_is_explained(project):
 @pytest.mark.parametrize(
     ("library", "expected"),
     [
-        ("c10_cuda", "A CUDA build on a CPU-only framework"),
+        pytest.param("c10_cuda", "A CUDA build on a CPU-only framework", marks=needs_cpu_build),
         ("c10", f"the linker does not see {TORCH}/libc10.so"),
     ],
 )
@@ -318,7 +319,7 @@ def test_variables_results_constructors_and_operators_are_matched(project, defin
         ("namespace c10::detail { void torchCheckFail(const char *, const char *, unsigned, const std::string &); }\n"
          "auto *p = c10::detail::torchCheckFail;", "abi", "std::__cxx11::string const&"),
         ("namespace c10 { int GetEnvironmentOfOld(); }\nauto *p = c10::GetEnvironmentOfOld;", "removed", "namespace c10"),
-        ("namespace c10::cuda { int device_count(); }\nauto *p = c10::cuda::device_count;", "cuda", "no GPU libraries"),
+        pytest.param("namespace c10::cuda { int device_count(); }\nauto *p = c10::cuda::device_count;", "cuda", "no GPU libraries", marks=needs_cpu_build),
         ("namespace at { int get_num_threads(); }\nauto *p = at::get_num_threads;", "not-linked", "libtorch_cpu.so"),
         ("namespace c10 { void SetAPIUsageLogger(int); }\nauto *p = c10::SetAPIUsageLogger;", "signature", "std::function"),
     ],
@@ -343,6 +344,7 @@ def test_a_framework_counts_as_imported_in_an_audit_but_not_after_a_failed_load(
     )
 
 
+@needs_cpu_build
 def test_a_cuda_build_on_a_cpu_only_framework_is_one_finding(project):
     shared(project, "gpu/c10_cuda.cpp", "namespace c10::cuda { int device_count() { return 0; } }")
     shared(project, "gpu/cudart.c", DEFINES_F, "-Wl,-soname,libcudart.so.99")

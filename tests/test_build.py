@@ -16,14 +16,12 @@ import opkiln
 from opkiln._build import progress, scan
 from opkiln._host import cpu
 from opkiln._toolchain import flags
-from tests.support import LOAD_ANSWER, clang, finish
+from tests.support import LOAD_ANSWER, finish
 
 
 @pytest.fixture(params=["gcc", "clang"])
-def compiler(request, project, monkeypatch):
-    if request.param == "clang":
-        monkeypatch.setenv("CC", project.wrapper("cc", clang("clang")))
-        monkeypatch.setenv("CXX", project.wrapper("cxx", clang()))
+def compiler(request, project):
+    project.use(request.param)
     return request.param
 
 
@@ -171,7 +169,7 @@ def test_the_library_and_its_manifests_hold_no_path_of_project_or_environment(pr
     ).load()
 
     ops.file.restype = ctypes.c_char_p
-    assert ops.file() == b"./a.c"
+    assert ops.file().removeprefix(b"./") == b"a.c"
     for path in [*project.cached("manifests/*"), *project.cached("libraries/*/*")]:
         assert os.fsencode(project.folder) not in path.read_bytes()
         assert os.fsencode(sys.prefix) not in path.read_bytes()
@@ -329,6 +327,7 @@ def test_a_forgotten_openmp_is_named(project):
 
 
 def test_a_sanitizer_that_was_not_preloaded_is_an_error_and_no_exit(project):
+    project.use("gcc")  # clang links no runtime, so its library only lacks symbols
     with pytest.raises(opkiln.LoadError, match=r"Start Python with LD_PRELOAD=libasan\.so"):
         project.answer(cflags=["-fsanitize=address"]).load()
 

@@ -25,6 +25,7 @@ from tests.installers import PYPROJECT, build
 from tests.support import AS_IF_TORCH_HAD_CUDA, REPOSITORY, finish, write
 from tests.test_frameworks import HANDLER
 from tests.test_wheels import shipped, unpack
+from tests.torch_builds import needs_cpu_build, needs_cpu_or_cuda_13_build
 
 KERNEL = '#include "value.h"\n__global__ void kernel(int *p) { *p = VALUE; }\nextern "C" int on_device() { return VALUE; }'
 HOST = 'extern "C" int has_cuda() {\n#ifdef OPKILN_WITH_CUDA\nreturn 1;\n#endif\nreturn 0; }'
@@ -274,7 +275,7 @@ required.load()
     assert project.run(code).startswith("1 0\n()")
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax", "paddle"])
+@pytest.mark.parametrize("framework", [pytest.param("torch", marks=needs_cpu_build), "jax", "paddle"])
 def test_a_framework_without_cuda_leaves_it_out_or_says_so(project, framework):
     def declare(cuda):
         return project.extension("k", ["host.cpp", "k.cu"], framework=framework, cuda=cuda)
@@ -287,6 +288,7 @@ def test_a_framework_without_cuda_leaves_it_out_or_says_so(project, framework):
         declare("required").load()
 
 
+@needs_cpu_or_cuda_13_build
 def test_compat_takes_torchs_cuda_arguments(project, machine):
     project.write("part.cu", "__device__ int part() { return 1; }")
     project.write(
@@ -321,6 +323,7 @@ def test_compat_takes_torchs_cuda_arguments(project, machine):
     assert dumped(project.root / "k.so") == {"sm_80"}
 
 
+@needs_cpu_or_cuda_13_build
 def test_a_cu_file_gets_torchs_lean_headers(project):
     project.write(
         "k.cu",

@@ -1,6 +1,7 @@
 """Read-only, full and noexec disks, strange paths and locales, and machines with no compiler."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -80,7 +81,9 @@ def test_a_warm_cache_needs_no_compiler_and_still_sees_an_edit(project):
     assert "no C compiler" in project.fail(LOAD_ANSWER, **bare)
 
 
-def test_a_wrapper_whose_compiler_is_gone_counts_as_no_compiler(project):
+@pytest.mark.parametrize("family", ["gcc", "clang"])
+def test_a_wrapper_whose_compiler_is_gone_counts_as_no_compiler(project, family):
+    project.wrapper("cc", "gcc" if family == "gcc" else os.path.basename(clang("clang")))
     project.answer(4).build()
 
     assert project.run(LOAD_ANSWER, PATH="/nonexistent") == "4"
@@ -147,7 +150,9 @@ def test_any_locale_will_do(project, locales, locale):
         assert project.run(LOAD_ANSWER, cwd=root, **options) == str(value)
 
     write(root / "value.h", "#define VALUE oops /* größe */\n")
-    assert "error: 'oops' undeclared" in project.fail(LOAD_ANSWER, cwd=root, **options)
+    assert re.search(
+        "error: ('oops' undeclared|use of undeclared)", project.fail(LOAD_ANSWER, cwd=root, **options)
+    )
 
 
 def test_a_full_disk_is_named_and_a_retry_works_wherever_it_fills(project):

@@ -315,6 +315,7 @@ def test_the_header_has_the_layout_of_xlas_own_and_no_warnings(project):
 
 
 def test_every_entry_is_clean_under_the_address_and_undefined_behaviour_sanitizers(project):
+    project.use("gcc")
     shutil.copy(KERNELS, project.root)
     flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     declare = f"ext = opkiln.Extension('k', '{KERNELS.name}', framework='portable', cflags={flags})"

@@ -394,12 +394,14 @@ def test_torch_compile_makes_one_graph_for_every_size():
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
 
+    counts = set()
     for rows, width in ((2, 3), (5, 4), (7, 9)):
         x, w = torch.rand(rows, width, requires_grad=True), torch.rand(width)
         found, expected = compiled(x, w), model(x, w)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(*(torch.autograd.grad(y[0].sum(), x) for y in (found, expected)))
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert len(counts) == 1  # torch 2.10 compiles the first call twice, to make the float a constant
 
 
 def test_torch_export_keeps_the_name_and_a_dynamic_size():

@@ -156,6 +156,7 @@ def test_messages_name_the_original_file_and_line():
 
 @pytest.mark.parametrize(("jobs", "files", "uses"), [(1, 3, 0), (1, 4, 4), (2, 6, 0), (2, 7, 4)])
 def test_a_first_build_makes_a_header_if_enough_sources_share_it(tiny, monkeypatch, jobs, files, uses):
+    tiny.use("gcc")
     monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
     monkeypatch.setenv("OPKILN_JOBS", str(jobs))
     used = precompiled_uses(tiny)
@@ -213,6 +214,7 @@ def refusing(project, word):
 
 @pytest.mark.parametrize("plugins", [True, False])
 def test_gccs_header_holds_the_instantiations_if_gcc_has_plugins(tiny, monkeypatch, plugins):
+    tiny.use("gcc")
     monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
     if not plugins:
         monkeypatch.setenv("CXX", refusing(tiny, "-fplugin"))

@@ -292,6 +292,7 @@ WHICH_COMPILER = "int is_clang(void) {\n#ifdef __clang__\nreturn 1;\n#endif\nret
 
 
 def test_another_compiler_is_a_miss_also_behind_a_wrapper(project, monkeypatch):
+    project.use("gcc")
     project.write("a.c", WHICH_COMPILER)
     extension = project.extension("a", ["a.c"])
     assert extension.load().is_clang() == 0

@@ -79,15 +79,15 @@ def test_a_wheel_for_another_torch_says_why_and_compiles_its_sources(project):
     assert project.run(USE, cwd=site) == "3 prebuilt"
     (label,) = site.rglob("prebuilt.json")
     data = json.loads(label.read_text())
-    data["record"]["facts"]["torch"] = "2.10.0"
+    data["record"]["facts"]["torch"] = "2.9.0"
     label.write_text(json.dumps(data))
 
     message = project.fail(USE, cwd=site, CC="absent", CXX="absent")
-    assert "was not found" in message and "built for torch 2.10.0, but" in message
+    assert "was not found" in message and "built for torch 2.9.0, but" in message
 
     done = finish(project.start(USE, cwd=site))
     assert done.stdout == "3 build\n"
-    assert len([line for line in done.stderr.splitlines() if "built for torch 2.10.0, but" in line]) == 1
+    assert len([line for line in done.stderr.splitlines() if "built for torch 2.9.0, but" in line]) == 1
     assert finish(project.start(USE, cwd=site)).stderr == ""
 
 
@@ -152,7 +152,7 @@ def test_it_is_still_prebuilt_after_auditwheel_has_grafted_a_library(project):
     output_of(project.spawn(repair, PATH=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"))
 
     site = unpack(project, next(project.root.glob("wheelhouse/*manylinux*.whl")))
-    assert any(site.glob("mypkg.libs/libgomp*"))
+    assert any(site.glob("mypkg.libs/lib*omp*"))
     assert project.run(USE, cwd=site, OPKILN_JIT=0) == "41 prebuilt"
 
 

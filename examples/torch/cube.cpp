@@ -3,5 +3,8 @@
 
 at::Tensor cube(const at::Tensor& x) { return x.mul(x).mul(x); }
 
-TORCH_LIBRARY(TORCH_EXTENSION_NAME, m) { m.def("cube(Tensor x) -> Tensor"); }
+// torch 2.10's own macro would not expand the name.
+#define NAMED_LIBRARY(name, m) TORCH_LIBRARY(name, m)
+
+NAMED_LIBRARY(TORCH_EXTENSION_NAME, m) { m.def("cube(Tensor x) -> Tensor"); }
 TORCH_LIBRARY_IMPL(TORCH_EXTENSION_NAME, CPU, m) { m.impl("cube", cube); }

@@ -69,8 +69,9 @@ def probe(
     if family == "gcc":
         tools |= _find_tool("as", tool_dirs)
     else:
+        major = re.findall(r"^#define __clang_major__ (\d+)", macros, re.M)[0]
         for path in tools:
-            _note_lookup(drivers, command.variable, path, words[0])
+            _note_lookup(drivers, command.variable, path, words[0], f"clang-{major}", f"clang++-{major}")
     return Compiler(
         launcher=command.launcher,
         words=tuple(words),
@@ -108,12 +109,12 @@ def run_probe(argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> 
     return output, report
 
 
-def _note_lookup(drivers: dict[str, str], variable: str, real: str, wrapper: str) -> None:
+def _note_lookup(drivers: dict[str, str], variable: str, real: str, wrapper: str, *aliases: str) -> None:
     """A wrapper may find the real compiler on the PATH, and then find another after the PATH changes."""
     if os.path.samefile(real, wrapper):
         return
     for name in dict.fromkeys(
-        (os.path.basename(real), os.path.basename(wrapper), *USUAL["c"], *USUAL["c++"])
+        (os.path.basename(real), os.path.basename(wrapper), *aliases, *USUAL["c"], *USUAL["c++"])
     ):
         found = find_program(name, skip=wrapper)
         if found and os.path.samefile(found, real):

@@ -99,7 +99,10 @@ class Adapter(Framework):
     def inspect(self, binary: Binary) -> dict[str, Any]:
         from opkiln._frameworks.torch.dispatcher import registrations
 
-        return {"module": modules.module_name(binary), "dispatcher": registrations(binary)}
+        return {
+            "module": modules.module_name(binary),
+            "dispatcher": registrations(binary, f"{self.folder}/include/torch/library.h"),
+        }
 
     def prepare(self) -> None:
         import torch  # noqa: F401

@@ -20,13 +20,15 @@ _TORCHS_NAMESPACES = ("aten", "prim", "prims")
 _UNKNOWN = "operators of the dispatcher"
 
 
-def registrations(binary: Binary) -> dict[str, Any] | None:
+def registrations(binary: Binary, library_header: str) -> dict[str, Any] | None:
     """The namespaces of each kind of block; None if the library registers nothing."""
     calls = [s.name for s in binary.dynamic if not s.defined and s.name.startswith(_REGISTERING_CALLS)]
     if not calls:
         return None
     found: dict[str | None, set[str]] = {None: set(), "_FRAGMENT": set(), "_IMPL": set()}
     foreseeable = binary.macros is not None and not any("RegisterOperators" in call for call in calls)
+    with open(library_header, encoding="utf-8") as header:  # older versions take the name as it was typed
+        macros = (binary.macros or {}) if "C10_STRINGIZE(ns)" in header.read() else {}
     for symbol in binary.static:
         # In a C++ namespace the mangled name has a prefix and a suffix.
         if "_static_init_" in symbol.name and (match := re.search(_BLOCK, symbol.name)):
@@ -34,8 +36,8 @@ def registrations(binary: Binary) -> dict[str, Any] | None:
             if match["kind"]:  # there may be many such blocks, so a counter follows
                 name = name.rpartition("_")[0]
             # The symbol has the name as it was typed, and torch gets it with macros expanded.
-            expanded = (binary.macros or {}).get(name, name)
-            foreseeable &= expanded is not None and expanded not in (binary.macros or ())
+            expanded = macros.get(name, name)
+            foreseeable &= expanded is not None and expanded not in macros
             found[match["kind"]].add(expanded or name)
     return {
         "owned": sorted(found[None]),
@@ -157,7 +159,7 @@ def _refuse(claim: str, setting: Setting, place: str) -> NoReturn:
     raise LoadError(
         f"it registers {claim}, which {owner} has registered in this process, and torch would abort. "
         "Load only one of the two, or give this one its own namespace: "
-        "TORCH_LIBRARY(TORCH_EXTENSION_NAME, m) follows the extension's name. After an edit, restart the process."
+        "one that is taken from TORCH_EXTENSION_NAME follows the extension's name. After an edit, restart the process."
     ) from None
 
 

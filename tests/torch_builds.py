@@ -1,0 +1,11 @@
+"""Marks for the tests that need a certain build of torch. CI has the CPU build, and so runs them all."""
+
+import pytest
+
+from opkiln._frameworks.torch import Adapter
+
+_CUDA = Adapter().cuda_version
+needs_cpu_build = pytest.mark.skipif(bool(_CUDA), reason="this torch has CUDA")
+needs_cpu_or_cuda_13_build = pytest.mark.skipif(
+    not (_CUDA or "13.").startswith("13."), reason="this torch is for another CUDA than the tests' toolkit"
+)
