@@ -14,7 +14,7 @@ demo: $(VENV)/.demo
 	@for run in cold warm; do echo "A torch extension, $$run:" && $(BIN)/python examples/quickstart/main.py || exit; done
 
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

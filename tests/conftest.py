@@ -7,6 +7,21 @@ import pytest
 from tests.support import Project
 
 _AMBIENT = ("OPKILN_", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "MAX_JOBS", "TORCH_EXTENSIONS_DIR")
+_SLOWEST_FILES = (
+    "precompiled_headers",
+    "lean_headers",
+    "corpus",
+    "cuda",
+    "manual",
+    "remote",
+    "torch_registration",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files start first, so that no worker is left alone with one at the end."""
+    order = {f"test_{name}": index for index, name in enumerate(_SLOWEST_FILES)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
 
 
 @contextlib.contextmanager

@@ -141,6 +141,7 @@ def test_no_headers_no_libclang_and_wrong_usage_name_the_remedy(project, monkeyp
             command(*arguments)
 
 
+@needs_torch_2_13
 def test_torch_exports_all_of_its_cpu_functions():
     folder = TORCH.parent / "include" / "ATen"
     declared = sum(
@@ -153,6 +154,7 @@ def test_torch_exports_all_of_its_cpu_functions():
     assert report["missing"] == []
 
 
+@needs_torch_2_13
 def test_the_meta_functions_that_torch_hides_are_listed_and_nm_agrees():
     library = TORCH / "libtorch_cpu.so"
     table = subprocess.run(["nm", "--no-sort", library], capture_output=True, check=True).stdout

@@ -8,9 +8,10 @@ import pytest
 
 from tests import corpus
 from tests.test_audit import audit
+from tests.torch_builds import needs_cpu_build
 
 
-@pytest.mark.parametrize("package", ["torch", "jaxlib", "paddle"])
+@pytest.mark.parametrize("package", [pytest.param("torch", marks=needs_cpu_build), "jaxlib", "paddle"])
 def test_the_libraries_of_an_installed_framework_raise_no_alarm(package):
     folder = Path(importlib.util.find_spec(package).origin).parent
     libraries = [path for path in folder.rglob("*.so*") if re.search(r"\.so(\.\d+)*$", path.name)]
@@ -23,7 +24,9 @@ def test_the_libraries_of_an_installed_framework_raise_no_alarm(package):
 
 def test_an_installed_library_for_an_older_torch_is_explained_in_the_exception(project):
     site = corpus.installed(
-        "torchtext-0.18.0", "torchtext==0.18.0", options=["--no-deps", "--only-binary=:all:"]
+        "torchtext-0.18.0",
+        "torchtext==0.18.0",
+        options=["--no-deps", "--only-binary=:all:", "--python-version=3.11"],
     )
     library = site / "torchtext" / "lib" / "libtorchtext.so"
 
@@ -40,10 +43,17 @@ def test_an_installed_library_for_an_older_torch_is_explained_in_the_exception(p
     assert {each["verdict"] for each in found.values()} <= {"abi", "signature", "removed", "hidden"}
 
 
+@needs_cpu_build
 def test_a_wheel_for_an_older_cuda_torch_gets_both_verdicts():
     def download(scratch):
         corpus.pip(
-            "download", "--no-deps", "--only-binary=:all:", "-d", scratch / "wheel", "torchaudio==2.5.1"
+            "download",
+            "--no-deps",
+            "--only-binary=:all:",
+            "--python-version=3.11",
+            "-d",
+            scratch / "wheel",
+            "torchaudio==2.5.1",
         )
         return scratch / "wheel"
 

@@ -7,6 +7,7 @@ import pytest
 import opkiln
 from tests.support import python_module
 from tests.test_concurrency import WITHOUT_LOCKS
+from tests.torch_builds import needs_cpu_build
 
 LISTS = """
     cmake_minimum_required(VERSION 3.18)
@@ -136,7 +137,7 @@ def test_a_failed_build_leads_with_the_error_and_leaves_no_stale_object(project,
     sums.load()
     project.write("helper/h.c", "int helper(void) { return 900; }")
     project.write("main.c", MAIN + "int broken = oops;")
-    with pytest.raises(opkiln.BuildError, match=r"^\S+main\.c:5:\d+: error: 'oops'"):
+    with pytest.raises(opkiln.BuildError, match=r"^\S+main\.c:5:\d+: error: .*'oops'"):
         sums.load()
 
     os.utime(project.write("helper/h.c", "int helper(void) { return 100; }"), (1e9, 1e9))
@@ -168,6 +169,7 @@ def test_a_wrong_project_is_explained(sums, change, message):
         sums.specialize("wrong", cmake=change).load()
 
 
+@needs_cpu_build
 def test_the_running_python_and_the_framework_are_handed_in(project):
     project.write(
         "CMakeLists.txt",

@@ -113,7 +113,7 @@ def test_eight_processes_all_see_the_one_compile_error(project):
     release(project)
 
     for process in (builder, *waiters):
-        assert re.search(r"BuildError: .*error: 'no_such_name' undeclared", finish(process).stderr)
+        assert re.search(r"BuildError: .*error: .*'no_such_name'", finish(process).stderr)
     assert project.compiled() == ["answer.c"]
 
 

@@ -184,8 +184,8 @@ def test_status_answers_without_building_or_loading(project, monkeypatch):
 
     path = extension.build()
     assert extension.status().origin == "cache"
-    with open("/proc/self/maps") as maps:
-        assert str(path) not in maps.read()
+    with open("/proc/self/maps", "rb") as maps:
+        assert bytes(path) not in maps.read()
 
     monkeypatch.setenv("CC", "no-such-compiler")
     status = project.answer(next(UNIQUE)).status()

@@ -14,6 +14,7 @@ from opkiln._build.headers.survey import survey
 from opkiln._frameworks import find_framework
 from opkiln._frameworks.torch.headers import RECIPE
 from opkiln._spec.request import Request
+from tests.torch_builds import needs_torch_2_13
 
 MIXTURE = """
 #include <stdio.h>
@@ -208,6 +209,7 @@ def test_every_pybind11_caster_comes_with_pybind11(headers):
     }
 
 
+@needs_torch_2_13
 @pytest.mark.parametrize(("header", "functions"), RECIPE.support.functions)
 def test_each_function_of_the_support_object_is_found_in_pybind11(header, functions):
     text = Path(find_framework("torch").folder, "include/pybind11", header).read_text()

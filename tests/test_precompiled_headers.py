@@ -39,6 +39,7 @@ def flags_of_next_compile(project, name, **arguments):
 def project(shared_project):
     """Four sources for one job, so that their first build makes the header."""
     project = shared_project
+    project.use("gcc")  # clang has a test of its own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPKILN_CACHE_SIZE", "5G")
         project.write("factor.h", "#define FACTOR 2\n")
@@ -89,7 +90,7 @@ def test_it_is_not_used_after_a_macro_that_the_headers_mention(project):
     project.write("scale.cpp", "#define NDEBUG\n" + SCALE.format("7"))
     assert "prefix.h" not in flags_of_next_compile(project, "scale")
 
-    project.write("scale.cpp", "#ifdef __cpp_lib_span\n#define MINE\n#endif\n" + SCALE.format("7"))
+    project.write("scale.cpp", "#ifdef __cpp_lib_optional\n#define MINE\n#endif\n" + SCALE.format("7"))
     assert "prefix.h" not in flags_of_next_compile(project, "scale")
 
     project.write(

@@ -6,6 +6,7 @@ import gzip
 import http.server
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -25,7 +26,11 @@ from tests.servers import READER, SECRET_KEY, Hosts, Relay, free_ports, s3_serve
 from tests.support import ANSWER, REPOSITORY, finish, output_of, program, wait_until
 
 LOAD = "ext = opkiln.Extension('answer', 'answer.c', framework='ctypes'); print(ext.ops.answer(), ext.status().origin)"
-IMPATIENT = "from opkiln._remote import lease; lease.HEARTBEAT_SECONDS, lease.PATIENCE_SECONDS = 0.2, 4\n"
+IMPATIENT = (
+    "from opkiln._remote import lease; lease.HEARTBEAT_SECONDS, lease.PATIENCE_SECONDS = 0.2, 4\n"
+    # A job that a script put in the background ignores Ctrl-C.
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+)
 TOML = "[extensions.answer]\nframework = 'ctypes'\nsources = ['answer.c']\n"
 PUSH = {"OPKILN_REMOTE_PUSH": "1"}
 
@@ -559,6 +564,7 @@ def test_a_forked_child_of_a_process_that_used_the_remote_can_use_it(project, re
     project.run(f"{LOAD}; ext.specialize('b').load()", **PUSH)
     code = f"""
         import os
+import re
         {LOAD}
         if os.fork() == 0:
             child = ext.specialize('b')
@@ -584,7 +590,7 @@ def test_torchrun_over_three_hosts_compiles_once(project, s3):
         mine = torch.tensor([opkiln.load("answer", "answer.c", framework="ctypes").answer()])
         total = mine.clone()
         distributed.all_reduce(total)
-        print("rank", distributed.get_rank(), mine.item(), total.item(), flush=True)
+        print(f"rank {distributed.get_rank()} {mine.item()} {total.item()}\\n", end="", flush=True)
         distributed.destroy_process_group()
         """,
     )
@@ -613,8 +619,6 @@ def test_torchrun_over_three_hosts_compiles_once(project, s3):
         ]
         printed = "\n".join(map(output_of, launchers))
 
-    assert sorted(line.strip() for line in printed.split("rank ")[1:]) == [
-        f"{rank} 7 28" for rank in range(4)
-    ]
+    assert sorted(re.findall(r"rank (\d+ \d+ \d+)", printed)) == [f"{rank} 7 28" for rank in range(4)]
     assert project.compiled() == ["answer.c"]
     assert relay.taken().count("GET packs") == 2

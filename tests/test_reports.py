@@ -1,6 +1,7 @@
 """`opkiln explain`, `opkiln doctor` and the compile database."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -74,7 +75,7 @@ def test_doctor_shows_what_is_where_and_fails_on_a_problem(project, built):
     checks = {(row["section"], row["name"]): row for row in json.loads(done.stdout)["checks"]}
 
     assert done.returncode == 0
-    assert checks["compilers", "C++"]["detail"].startswith("gcc ")
+    assert re.match(r"(gcc|.*Clang) \d+", checks["compilers", "C++"]["detail"])
     assert checks["frameworks", "torch"]["state"] == checks["extensions", "answer"]["state"] == "ok"
 
     done = project.command("doctor", CUDA_HOME="/nowhere", CXX="absent")

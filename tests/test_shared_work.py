@@ -89,7 +89,12 @@ def test_the_support_object_is_compiled_once_for_all_sources_edits_and_extension
 
 @pytest.mark.parametrize(
     ("options", "first"),
-    [({"before": "#define TINY_STEP 5"}, 5), ({"cflags": ["-O0"]}, 1), ({"body": "7"}, 7)],
+    [
+        ({"before": "#define TINY_STEP 5"}, 5),
+        ({"cflags": ["-O0"]}, 1),
+        ({"body": "7"}, 7),
+        ({"body": "8", "cflags": ["-g"]}, 8),
+    ],
 )
 def test_no_support_object_where_it_would_differ_or_not_pay(tiny, options, first):
     assert load(tiny, 1, **options).f0() == first
@@ -98,6 +103,24 @@ def test_no_support_object_where_it_would_differ_or_not_pay(tiny, options, first
 
 def test_the_support_object_follows_the_flags(tiny):
     assert [load(tiny, 1, defines={"TINY_STEP": "MINE", "MINE": step}).f0() for step in ("2", "3")] == [2, 3]
+
+
+def test_a_copy_of_the_library_that_appears_in_the_project_is_seen(tiny):
+    assert load(tiny, 1, include_dirs=["vendor"]).f0() == 1
+
+    tiny.write("vendor/tiny/tiny.h", LIBRARY.replace("TINY_STEP 1", "TINY_STEP 7"))
+
+    assert load(tiny, 1, include_dirs=["vendor"]).f0() == 7
+
+
+def test_the_first_sources_definition_wins_as_it_does_without_a_support_object(tiny):
+    for name, before in (("a", ""), ("b", "#define TINY_STEP 5")):
+        tiny.write(
+            f"{name}.cpp",
+            f'{before}\n#include <umbrella.h>\nextern "C" int {name}() {{ return tiny::count(); }}',
+        )
+
+    assert tiny.extension("order", ["a.cpp", "b.cpp"], cflags=["-fno-inline"]).ops.a() == 1
 
 
 def test_a_damaged_copy_of_the_library_is_mended(tiny):

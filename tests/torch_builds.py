@@ -1,4 +1,4 @@
-"""Marks for the tests that need a certain build of torch. CI has the CPU build, and so runs them all."""
+"""Marks for the tests that need a certain build of torch. CI has the CPU build of 2.13, and so runs them all."""
 
 import pytest
 
@@ -8,4 +8,7 @@ _CUDA = Adapter().cuda_version
 needs_cpu_build = pytest.mark.skipif(bool(_CUDA), reason="this torch has CUDA")
 needs_cpu_or_cuda_13_build = pytest.mark.skipif(
     not (_CUDA or "13.").startswith("13."), reason="this torch is for another CUDA than the tests' toolkit"
+)
+needs_torch_2_13 = pytest.mark.skipif(
+    Adapter().facts["torch"] != "2.13.0", reason="it states facts about torch 2.13"
 )

@@ -36,12 +36,12 @@ class Batch:
         self._header_settled = threading.Event()
 
     def compile(self) -> list[Compiled]:
-        """In the order of the units, and then the support object if one of them needs it."""
+        """In the order of the units, with the support object after the first that needs it: the first definition wins."""
         self._report()
         self._shop.runner.map(lambda step: step(), *self._steps())
         objects = [self._compiled[unit] for unit in self._units]
-        if any(found.needs_support for found in objects):
-            objects.append(self._support_object or self._get_support())
+        if needing := [index for index, found in enumerate(objects) if found.needs_support]:
+            objects.insert(needing[0] + 1, self._support_object or self._get_support())
         return objects
 
     def _steps(self) -> tuple[list[Callable[[], None]], int]:

@@ -62,7 +62,7 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         choice = HeaderChoice(shop, unit.source, unit.language, folder)
         headers = _compile(shop, unit, choice, folder)
         search, defines = (
-            shop.compilers[unit.language].include_dirs,
+            [*choice.lean_folders(), *shop.compilers[unit.language].include_dirs],
             flags.values_of(shop.flags[unit.language], ["-D"]),
         )
         # A launcher's cache may give the list of an earlier compile, in which other files had the same text.

@@ -23,7 +23,8 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _STARVED = re.compile(
     r"Killed signal terminated program|unable to execute command: Killed|terminated with signal 9"
-    r"|virtual memory exhausted|(cc1\w*|ld|LLVM ERROR): out of memory|due to signal 9|^Killed$",
+    r"|virtual memory exhausted|(cc1\w*|ld|LLVM ERROR): out of memory|due to signal 9|^Killed$"
+    r"|failed to map segment from shared object",
     re.M,
 )
 

@@ -22,7 +22,7 @@ from opkiln._variants import Library
 if TYPE_CHECKING:
     from opkiln._job.cuda import Cuda
 
-# Raise this when the same request starts to give other commands or other lean headers.
+# Raise this when the same request starts to give other commands, lean headers or support object.
 RECIPE_VERSION = 2
 _FLAG_FIELDS = ("cflags", "cxxflags", "cudaflags", "ldflags", "device_link_flags")
 _SYSTEM_FOLDERS = ("/usr", "/usr/local")

@@ -78,7 +78,7 @@ class HeaderChoice:
         return bool(self.support and re.search(self.support.recipe.used_by, "\n".join(self._names()), re.M))
 
     def flags(self) -> list[str]:
-        folders = [*([self._extras_folder] if self._extras else []), *self._lean_folders()]
+        folders = [*([self._extras_folder] if self._extras else []), *self.lean_folders()]
         precompiled = self._precompiled.flags(self._compiler.family) if self._precompiled else []
         return [*flags.as_system(folders), *precompiled]
 
@@ -90,7 +90,7 @@ class HeaderChoice:
         return tuning.GCC_FLAGS if self.is_lean() and self._compiler.family == "gcc" else ()
 
     def shown_folders(self) -> dict[str, str]:
-        folders = [self._extras_folder, *self._lean_folders()]
+        folders = [self._extras_folder, *self.lean_folders()]
         folders += [self._precompiled.folder] if self._precompiled else []
         return dict.fromkeys(folders, "opkiln") if self._recipe.overlays or self.support else {}
 
@@ -172,7 +172,7 @@ class HeaderChoice:
         if self._language == "c++" and not self._no_precompiled:
             # One for a single door leaves the others to be read, but more sources can share it.
             for doors in (prefix.doors, *([door] for door in prefix.doors if len(prefix.doors) > 1)):
-                if order := order_for(self._shop, doors, self._lean_folders(), self._extras):
+                if order := order_for(self._shop, doors, self.lean_folders(), self._extras):
                     self.orders.append(order)
         if not (keep_precompiled and self.orders == previous):
             found = (orders.find(self._shop.store, order, prefix, self._own_folders(order)) for order in self.orders)
@@ -229,12 +229,12 @@ class HeaderChoice:
         return self._shop.job.settings.verbose
 
     def _summary(self) -> object:
-        return self._overlays, self._extras, self._precompiled, self._lean_folders()
+        return self._overlays, self._extras, self._precompiled, self.lean_folders()
 
     def _overlay_folders(self) -> list[str]:
         return list(dict.fromkeys(overlay.folder for overlay in self._overlays))
 
-    def _lean_folders(self) -> list[str]:
+    def lean_folders(self) -> list[str]:
         return [*self._overlay_folders(), *([self.support.folder] if self.support else [])]
 
     def _names(self) -> set[str]:

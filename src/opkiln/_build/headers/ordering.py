@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -15,9 +16,10 @@ from opkiln._toolchain import flags, launchers
 def order_for(
     shop: Workshop, doors: Sequence[str], overlays: Sequence[str], extras: Mapping[str, Sequence[str]]
 ) -> Order | None:
-    """None where a flag brings in a file that could change what the headers mean."""
+    """None where a flag brings in a file, or is passed on by -X, and could change what the headers mean."""
     job, compiler, given = shop.job, shop.compilers["c++"], shop.flags["c++"]
     forces = flags.values_of(given, flags.FORCED_INCLUDE_OPTIONS)
+    forces += [flag for before, flag in itertools.pairwise(given) if before.startswith("-X") and flag.startswith(("-D", "-U", "-I", "-W"))]
     if not doors or forces or launchers.may_distribute(compiler.launcher) or flags.named_files(given, shop.root):
         return None
     macros, kept, own = [], [], []

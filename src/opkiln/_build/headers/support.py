@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from opkiln._build.headers import bodies
 from opkiln._build.scan import WORD
@@ -19,9 +20,11 @@ from opkiln._cache.publish import WORK_PIN, add_to_tally
 from opkiln._cache.store import Store
 from opkiln._errors import BuildError, is_repeatable
 from opkiln._frameworks.recipe import SupportRecipe
+from opkiln._host.elf import ElfFile
 from opkiln._toolchain import flags
 
 _SOURCE = "opkiln_support.cpp"
+_decided: WeakKeyDictionary[Workshop, Support | None] = WeakKeyDictionary()
 
 
 class Support(NamedTuple):
@@ -41,27 +44,30 @@ class Support(NamedTuple):
     def source(self) -> str:
         return f"{self.folder}/{_SOURCE}"
 
-    def lay_out(self) -> None:
-        """Writes what is missing or damaged."""
-        for name, data in {WORK_PIN: b"", **self.files}.items():
-            with contextlib.suppress(FileNotFoundError):
-                if Path(self.folder, name).read_bytes() == data:
-                    continue
-            *folders, file = f"trees/{self.name}/{name}".split("/")
-            self.store.make_folder(*folders)
-            self.store.write_file("/".join(folders), file, data)
-            add_to_tally(self.store, len(data))
-        with contextlib.suppress(OSError):  # another user's
-            os.utime(self.folder)
-
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
-        self.lay_out()
+        """Writes what is missing or damaged, once pruning can no longer take it away."""
+        self._write(WORK_PIN, b"")
         with pin(f"{self.folder}/{WORK_PIN}"):
+            for name, data in self.files.items():
+                self._write(name, data)
+            with contextlib.suppress(OSError):  # another user's
+                os.utime(self.folder)
             yield
+
+    def _write(self, name: str, data: bytes) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if Path(self.folder, name).read_bytes() == data:
+                return
+        *folders, file = f"trees/{self.name}/{name}".split("/")
+        self.store.make_folder(*folders)
+        self.store.write_file("/".join(folders), file, data)
+        add_to_tally(self.store, len(data))
 
     def flags(self, given: Sequence[str]) -> list[str]:
         """Without the warnings and macros that cannot matter to it, so that more builds share one object."""
+        if any(flag.startswith("-X") for flag in given):  # it hands the next flag on, so the two belong together
+            return list(given)
         in_values = WORD.findall(" ".join(text.partition("=")[2] for text in flags.values_of(given, ["-D"])))
 
         def matters(option: str, value: str) -> bool:
@@ -74,14 +80,24 @@ class Support(NamedTuple):
 
     def is_needed_by(self, object_file: str) -> bool:
         """For an object that was compiled with these headers."""
-        namespace = self.recipe.library
-        return f"{len(namespace)}{namespace}".encode() in Path(object_file).read_bytes()
+        mangled, data = f"{len(self.recipe.library)}{self.recipe.library}", Path(object_file).read_bytes()
+        if b".gnu.lto_" in data or not data.startswith(b"\x7fELF"):  # with -flto it has no table of symbols yet
+            return mangled.encode() in data
+        with ElfFile(object_file) as unit:
+            return any(not symbol.defined and mangled in symbol.name for symbol in unit.static_symbols())
 
 
 def support_for(shop: Workshop) -> Support | None:
+    """The same throughout a build, whatever other processes note meanwhile."""
+    if shop not in _decided:
+        _decided[shop] = _offered_to(shop)
+    return _decided[shop]
+
+
+def _offered_to(shop: Workshop) -> Support | None:
     job = shop.job
     headers = job.framework.header_recipe() if job.settings.fast_headers and "c++" in shop.flags else None
-    if not headers or not (recipe := headers.support):
+    if not headers or not (recipe := headers.support) or job.request.executable:
         return None
     levels = [flag for flag in (*shop.compilers["c++"].words, *shop.flags["c++"]) if flag.startswith("-O")]
     if levels[-1:] in ([], ["-O0"]):  # then they cost less than reading the library again would
@@ -107,7 +123,8 @@ def give_up_after(shop: Workshop, error: BuildError) -> bool:
     if not uncompilable and not re.search(missing, str(error)):
         return False
     shop.store.write_note(_failure_key(shop), True)
-    return support_for(shop) is None
+    _decided[shop] = None
+    return True
 
 
 def _failure_key(shop: Workshop) -> str:
