@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.test_audit import TORCH, audit, command, shared
+from tests.torch_builds import needs_torch_2_13
 
 HEADER = """
     #pragma once
