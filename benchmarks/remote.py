@@ -1,6 +1,6 @@
 """A cold node with a remote hit beside torch's loader, and what a cold fleet asks of the store. Needs SeaweedFS.
 
-python -m benchmarks.remote
+python -m benchmarks.remote [hit] [fleets]
 """
 
 import collections
@@ -81,9 +81,11 @@ def fleet(scratch, relay, size, variables):
 def main(scratch):
     (scratch / "s3").mkdir()
     with s3_server(scratch / "s3") as server, Relay(server.port) as relay:
-        hit(scratch, server.await_writes(), relay)
-        print(f"cold, pushing nodes; a build takes {BUILD_SECONDS} s")
-        for size in FLEETS:
+        server.await_writes()
+        parts = sys.argv[1:] or ["hit", "fleets"]
+        if "hit" in parts:
+            hit(scratch, server, relay)
+        for size in FLEETS if "fleets" in parts else ():
             variables = server.variables(port=relay.port) | {"OPKILN_REMOTE_PUSH": "1"}
             for remote in ("empty", "filled"):
                 compiles, requests = fleet(scratch, relay, size, variables)

@@ -27,7 +27,6 @@ torch::Tensor shifted(torch::Tensor x, double by) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("shifted", &shifted); }
 """
 MANY_FILES = 10
-FIRST_RUNS = 2
 WARM_RUNS = 9
 CALL_RUNS = 3
 
@@ -145,8 +144,8 @@ def compare(name, case, scratch):
         target = 4 if len(case.sources) >= MANY_FILES else 2.5
         show("first build, every cache empty", "s", *pick(both(cold=True), "seconds"), target)
         return
-    first = both(FIRST_RUNS, cold=True)
-    show("first build, every cache empty", "s", *pick(first, "seconds", min), 2.5)
+    first = both(cold=True)
+    show("first build, every cache empty", "s", *pick(first, "seconds"), 2.5)
     show("peak memory of a compile", "GiB", *pick(first, "memory"), 1)
     rebuild("rebuild after an edit, headers precompiled", 5)
     show("new process: import the loader and load", "ms", *pick(both(WARM_RUNS), "seconds", scale=1e3), 20)

@@ -18,7 +18,7 @@ def test_torchsorts_kernel_gives_the_right_ranks(project):
     values, order = (torch.tensor([[8.0, 0, 5, 3]]) / 1e-2).sort(descending=True)
     ranks = (values - ops.isotonic_l2(values - torch.arange(4.0, 0, -1))).gather(1, order.argsort())
     assert ranks.tolist() == [[4, 1, 3, 2]]
-    assert project.compiled() == ["isotonic_cpu.cpp"]
+    assert project.compiled() == ["isotonic_cpu.cpp", "opkiln_support.cpp"]
 
 
 @pytest.mark.corpus
@@ -49,7 +49,7 @@ def test_deepspeeds_cpu_adam_steps_like_adamw_under_run(project):
         """,
     )
 
-    for expected in (["cpu_adam.cpp", "cpu_adam_impl.cpp"], []):
+    for expected in (["cpu_adam.cpp", "cpu_adam_impl.cpp", "opkiln_support.cpp"], []):
         done = project.command(
             "run", "train.py", PYTHONPATH=f"{deepspeed}:{needs}", PATH=corpus.path_without_nvcc()
         )
@@ -68,6 +68,7 @@ SCATTERS_LIKE_TORCH = """
 """
 
 
+@pytest.mark.corpus
 def test_torch_scatters_operators_agree_with_scatter_reduce(project):
     sources = ["csrc/scatter.cpp", "csrc/cpu/scatter_cpu.cpp"]
     fields = {"sources": sources, "defines": {"WITH_PYTHON": 1}, "cflags": ["-O0"]}
@@ -138,6 +139,7 @@ def test_torch_scatter_builds_from_its_setup_py(project):
     assert printed.splitlines() == ["[[0, 0, 4, 3, 2, 0]] [[5, 5, 3, 4, 0, 1]]", "[2, 8]", "[3, 7]"]
 
 
+@pytest.mark.corpus
 def test_celerite2s_handlers_solve_like_numpy(project):
     options = {
         "SKBUILD_PROJECT_NAME": "celerite2",

@@ -479,3 +479,8 @@ def test_a_frameworks_own_list_of_architectures_comes_before_torchs(monkeypatch)
 
     monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", "9.0")
     assert Cuda(Request("k", "paddle", "/"), paddle.Adapter()).listed == ("sm_90",)
+
+
+def test_without_a_cu_file_no_architecture_is_chosen_or_warned_of(project, caplog):
+    assert project.answer(3, cuda="optional").ops.answer() == 3
+    assert "TORCH_CUDA_ARCH_LIST" not in caplog.text

@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,12 +15,17 @@ from tests.support import program, wait_until, write
 
 
 @pytest.fixture(scope="module")
-def distccd(tmp_path_factory):
+def open_folder():
+    """The server drops root, and pytest's folders are private."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        yield Path(name)
+
+
+@pytest.fixture(scope="module")
+def distccd(open_folder):
     """Its `cc` and `c++` note where they ran, and then run `after.sh`."""
-    folder = tmp_path_factory.mktemp("distccd")
-    # The server drops root, and must reach these.
-    for path in (folder, *folder.parents[:2]):
-        path.chmod(0o755)
+    folder = open_folder
     for name, real in (("cc", "gcc"), ("c++", "g++")):
         script = f'#!/bin/sh\n{program(real)} "$@" || exit\necho "$(readlink /proc/self/ns/net) $*" >> {folder}/log\n. {folder}/after.sh\n'
         write(folder / "bin" / name, script).chmod(0o755)

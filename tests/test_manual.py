@@ -77,7 +77,13 @@ def test_every_block_runs(shared_project, page):
     shutil.copytree(REPOSITORY / "examples", folder / "examples")
     write(folder / ".gitignore", "build/\n")
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    variables = {"PATH": path, "VENV": sys.prefix, "DEMO_CACHE": shared_project.cache, "MAKEFLAGS": None}
+    variables = {
+        "PATH": path,
+        "VENV": sys.prefix,
+        "DEMO_CACHE": shared_project.cache,
+        "MAKEFLAGS": None,
+        "CXXFLAGS": "-O0",
+    }
 
     done = finish(shared_project.spawn(["bash", "-c", script_for(page, folder)], cwd=folder, **variables))
 

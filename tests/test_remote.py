@@ -564,7 +564,6 @@ def test_a_forked_child_of_a_process_that_used_the_remote_can_use_it(project, re
     project.run(f"{LOAD}; ext.specialize('b').load()", **PUSH)
     code = f"""
         import os
-import re
         {LOAD}
         if os.fork() == 0:
             child = ext.specialize('b')

@@ -54,7 +54,7 @@ class Workshop:
         self.toolkit = self._probe_toolkit() if job.cuda else None
         self.codes = (
             job.cuda.codes_to_build(self.toolkit.architectures, self.toolkit.version)
-            if job.cuda and self.toolkit
+            if job.cuda and self.toolkit and job.has_device_code()
             else ()
         )
         headers = plan.generated_headers(job)

@@ -32,7 +32,9 @@ def add_to(commands: Commands) -> None:
     group.add_argument(
         "-D", action="append", default=[], dest="defines", metavar="NAME[=VALUE]", help="likewise"
     )
-    group.add_argument("--std", metavar="STANDARD", help="such as c11 or c++17; the default is gnu++20")
+    group.add_argument(
+        "--std", metavar="STANDARD", help="such as c11 or c++17; the default is gnu++20, or gnu17 for C"
+    )
     parser.set_defaults(misuse=parser.error)
 
 

@@ -27,7 +27,7 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("names", metavar="NAME", nargs="*", help="only these extensions")
     parser.add_argument("--force", action="store_true", help="compile even what the cache has")
     parser.add_argument(
-        "--compile-commands", metavar="FILE", type=Path, help="also write the editor's database"
+        "--compile-commands", metavar="FILE", type=Path, help="also write compile_commands.json for clangd"
     )
 
 

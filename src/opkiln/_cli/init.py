@@ -69,6 +69,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     place = shlex.quote(str(folder.resolve()))
     print(f"Created the package {package}. Install and test it in this environment:\n")
     pip = "pip" if importlib.util.find_spec("pip") else "uv pip"
-    print(f"  {pip} install hatchling editables pytest\n  {pip} install --no-build-isolation -e {place}")
-    print(f"  pytest {place}")
+    tools = "hatchling editables pytest" + " numpy" * (framework == "portable")
+    print(f"  {pip} install {tools}\n  {pip} install --no-build-isolation -e {place}")
+    print(f"  pytest {place}\n\nopkiln is on no package index, so an isolated build would not find it.")
     return 0

@@ -10,7 +10,7 @@ from opkiln._errors import DeclarationError
 from opkiln._spec.request import Request
 from opkiln._spec.toml import FILE_NAME, Declarations, file_in_package
 
-HELP = "an opkiln.toml, its folder, or an installed package"
+HELP = "an opkiln.toml, its folder, the root of its project, or an installed package"
 
 
 def requests_in(target: str, names: Sequence[str] = ()) -> list[Request]:

@@ -122,6 +122,7 @@ def _row(store: Store, result: Result, origin: str) -> tuple[str, str, str]:
 def _report(
     arguments: argparse.Namespace, rows: list[tuple[str, str, str]], problems: list[str], empty: str
 ) -> int:
+    rows = list(dict.fromkeys(rows))  # several keys may lead to one library
     for problem in problems:
         print(f"opkiln: {problem}", file=sys.stderr)
     libraries = [{"name": name, "origin": origin, "path": path} for name, origin, path in rows]

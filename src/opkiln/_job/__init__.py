@@ -101,6 +101,12 @@ class Job:
             command.program and not command.obstacle for command in self.commands.values()
         )
 
+    def has_device_code(self) -> bool:
+        """CUDA may also be in only for its headers and runtime."""
+        request = self.request
+        languages = map(request.language, [*self.sources, *dict(request.inline)])
+        return bool(request.cmake or request.device_link_flags or "cuda" in languages)
+
     def own_folders(self) -> dict[str, str]:
         """The project's folders, by anchor."""
         folders = self.anchors.folders.items()

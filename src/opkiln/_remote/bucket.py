@@ -58,7 +58,9 @@ class Bucket:
             import obstore.exceptions
             import obstore.store
         except ImportError:
-            raise RemoteError(f"{address.title} needs obstore. Install opkiln's `remote` extra.") from None
+            raise RemoteError(
+                f"{address.title} needs obstore. Run `pip install '.[remote]'` in opkiln's clone."
+            ) from None
         self._taken = (obstore.exceptions.AlreadyExistsError, obstore.exceptions.PreconditionError)
         self._is_folder = address.kind == "folder"
         self._store: Any = self._call(lambda: _open(obstore.store, address, may_be_exposed, writes))

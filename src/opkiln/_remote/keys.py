@@ -70,7 +70,7 @@ def _load(variable: str, value: str, kind: str) -> list[Any]:
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
     except ImportError:
         raise RemoteError(
-            f"{variable} needs the cryptography package. Install opkiln's `remote` extra."
+            f"{variable} needs cryptography. Run `pip install '.[remote]'` in opkiln's clone."
         ) from None
     try:
         keys = [

@@ -153,7 +153,8 @@ def _sources(value: object) -> tuple[str, ...]:
 def _one_of(*choices: str) -> Callable[[object], str]:
     def choose(value: object) -> str:
         if not isinstance(value, str) or value not in choices:
-            hint = did_you_mean(str(value).lower(), choices)
+            meant = "portable" if str(value).lower() == "numpy" else str(value).lower()
+            hint = did_you_mean(meant, choices)
             raise FieldError(f"must be one of {', '.join(choices)}, not {value!r}.{hint}")
         return value
 

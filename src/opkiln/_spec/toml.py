@@ -19,7 +19,7 @@ _TOP_LEVEL = ("extensions", "conflicts", "format")
 
 
 class Declarations:
-    """Every extension of one file, specialisations included."""
+    """Every extension of one file, specializations included."""
 
     def __init__(self, path: str) -> None:
         self.file = os.path.abspath(os.path.join(path, FILE_NAME) if os.path.isdir(path) else path)
@@ -78,7 +78,7 @@ class Declarations:
 
     def _add(self, name: str, family: str, table: dict[str, Any]) -> None:
         if name in self._tables:
-            raise DeclarationError(f"an extension and a specialisation are both named {name!r}. Rename one.")
+            raise DeclarationError(f"an extension and a specialization are both named {name!r}. Rename one.")
         self._tables[name] = (family, table)
 
     def _declare(self, name: str, dependants: tuple[str, ...]) -> Request:

@@ -141,3 +141,7 @@ def _stock() -> Any:
 
 def _as_list(texts: str | Sequence[str]) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -85,13 +85,9 @@ def _scalar(schema: Schema, parameter: Parameter, value: Any) -> Any:
 def _differentiable(operator: Operator, scalars: Sequence[Any]) -> Callable[..., Any]:
     schema = operator.schema
 
-    def inputs_of(arrays: Sequence[Any]) -> list[Any]:
-        given = dict(zip((*schema.arrays, *schema.scalars), (*arrays, *scalars), strict=True))
-        return [given[parameter] for parameter in schema.inputs]
-
     @jax.custom_vjp  # type: ignore[untyped-decorator]
     def function(*arrays: Any) -> Any:
-        shapes = operator.shapes.outputs(inputs_of([tuple(array.shape) for array in arrays]))
+        shapes = operator.shapes.outputs(schema.in_order([tuple(array.shape) for array in arrays], scalars))
         results = _ffi_call(operator, arrays, scalars, shapes)
         return tuple(_varying_over(_varying_axes(arrays[0]), result) for result in results)
 
@@ -106,7 +102,7 @@ def _differentiable(operator: Operator, scalars: Sequence[Any]) -> Callable[...,
             jnp.zeros_like(y) if g.dtype == jax.dtypes.float0 else g
             for g, y in zip(grads, outputs, strict=True)
         ]
-        return tuple(operator.gradients(grads, outputs, inputs_of(arrays)))
+        return tuple(operator.gradients(grads, outputs, schema.in_order(arrays, scalars)))
 
     function.defvjp(forward, backward)
     return function  # type: ignore[no-any-return]

@@ -43,9 +43,8 @@ class Operator:
 
     def forget_bindings(self) -> None:
         self.bindings = {}
-        self.on_torch = lambda *arguments: self.on_other(
-            arguments
-        )  # a new object, which compiled code notices
+        # A new object, which code that torch has compiled notices.
+        self.on_torch = lambda *arguments: self.on_other(arguments)
 
     def on_other(self, arguments: Sequence[Any]) -> Any:
         """Each binding refuses an array that is not its framework's."""

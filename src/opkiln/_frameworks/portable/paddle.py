@@ -13,73 +13,72 @@ from opkiln._frameworks.portable.operators import Operator
 from opkiln._frameworks.portable.schema import Parameter, Schema
 
 
+class _Differentiable(paddle.autograd.PyLayer):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, operator: Operator, spent: list[bool], *arguments: Any) -> Any:
+        schema, values = operator.schema, direct.run(operator, _Arrays(), arguments)
+        saved = [values[p.position] for p in (*schema.arrays, *schema.outputs)]
+        context.save_for_backward(*saved)
+        context.operator, context.spent = operator, spent
+        context.scalars = [values[p.position] for p in schema.scalars]
+        context.versions = [tensor.inplace_version for tensor in saved]
+        context.wanted = [not values[p.position].stop_gradient for p in schema.arrays]
+        return schema.returned(values)
+
+    @staticmethod
+    def backward(context: Any, *grads: Any) -> Any:
+        schema, saved = context.operator.schema, context.saved_tensor()
+        context.spent.append(not paddle.is_grad_enabled())
+        # Paddle checks this only for its own operators.
+        for p, tensor, version in zip(
+            (*schema.arrays, *schema.outputs), saved, context.versions, strict=True
+        ):
+            if tensor.inplace_version != version:
+                schema.refuse(
+                    p, "was changed by an inplace operation, and the gradient needs it. Change a clone."
+                )
+        arrays, outputs = saved[: len(schema.arrays)], saved[len(schema.arrays) :]
+        filled = [paddle.zeros_like(y) if g is None else g for g, y in zip(grads, outputs, strict=True)]
+        found = context.operator.gradients(filled, outputs, schema.in_order(arrays, context.scalars))
+        # Paddle insists on a gradient exactly where it wants one.
+        return tuple(
+            (paddle.zeros_like(array) if gradient is None else gradient) if wanted else None
+            for array, gradient, wanted in zip(arrays, found, context.wanted, strict=True)
+        )
+
+
 def bind(operator: Operator) -> Callable[..., Any]:
-    schema, arrays = operator.schema, _Arrays()
-
-    class Differentiable(paddle.autograd.PyLayer):  # type: ignore[misc]
-        @staticmethod
-        def forward(context: Any, spent: list[bool], *arguments: Any) -> Any:
-            context.spent = spent
-            values = direct.run(operator, arrays, arguments)
-            context.scalars = {p.position: values[p.position] for p in schema.scalars}
-            saved = [values[p.position] for p in (*schema.arrays, *schema.outputs)]
-            context.save_for_backward(*saved)
-            context.versions = [tensor.inplace_version for tensor in saved]
-            context.wanted = [not values[p.position].stop_gradient for p in schema.arrays]
-            return schema.returned(values)
-
-        @staticmethod
-        def backward(context: Any, *grads: Any) -> Any:
-            context.spent.append(not paddle.is_grad_enabled())
-            # Paddle checks this only for its own operators.
-            for p, tensor, version in zip(
-                (*schema.arrays, *schema.outputs), context.saved_tensor(), context.versions, strict=True
-            ):
-                if tensor.inplace_version != version:
-                    schema.refuse(
-                        p, "was changed by an inplace operation, and the gradient needs it. Change a clone."
-                    )
-            saved = iter(context.saved_tensor())
-            inputs = [
-                context.scalars[p.position] if p in schema.scalars else next(saved) for p in schema.inputs
-            ]
-            outputs = list(saved)
-            grads = tuple(
-                paddle.zeros_like(y) if g is None else g for g, y in zip(grads, outputs, strict=True)
-            )
-            found = operator.gradients(grads, outputs, inputs)
-            # Paddle insists on a gradient exactly where it wants one.
-            return tuple(
-                (paddle.zeros_like(inputs[p.position]) if gradient is None else gradient) if wanted else None
-                for p, gradient, wanted in zip(schema.arrays, found, context.wanted, strict=True)
-            )
+    schema = operator.schema
 
     def call(*arguments: Any) -> Any:
         is_wanted = any(not getattr(arguments[p.position], "stop_gradient", True) for p in schema.arrays)
-        if not (is_wanted and paddle.is_grad_enabled() and (schema.outputs or schema.changed)):
-            return schema.returned(direct.run(operator, arrays, arguments))
-        if schema.changed:
-            operator.refuse_gradient()
-        # Paddle would count a tensor that is given for a scalar among the layer's inputs.
-        pairs = zip(schema.inputs, arguments, strict=True)
-        spent: list[bool] = []
-        results = Differentiable.apply(
-            spent, *(schema.scalar(p, value) if p in schema.scalars else value for p, value in pairs)
-        )
-
-        def refuse_second_pass(gradient: Any) -> None:
-            """Paddle frees a layer after one pass, even with retain_graph, and would crash in the next."""
-            if any(spent):
-                raise OpkilnError(
-                    f"{schema.name}: Paddle can go backward through it only once. Pass create_graph=True."
-                )
-
-        for result in results if isinstance(results, tuple) else (results,):
-            if not result.stop_gradient:
-                result.register_hook(refuse_second_pass)
-        return results
+        if is_wanted and paddle.is_grad_enabled() and (schema.outputs or schema.changed):
+            return _call_with_gradient(operator, arguments)
+        return schema.returned(direct.run(operator, _Arrays(), arguments))
 
     return call
+
+
+def _call_with_gradient(operator: Operator, arguments: Sequence[Any]) -> Any:
+    schema, spent = operator.schema, list[bool]()
+    if schema.changed:
+        operator.refuse_gradient()
+
+    def refuse_second_pass(gradient: Any) -> None:
+        """Paddle frees a layer after one pass, even with retain_graph, and would crash in the next."""
+        if any(spent):
+            raise OpkilnError(
+                f"{schema.name}: Paddle can go backward through it only once. Pass create_graph=True."
+            )
+
+    # Paddle would count a tensor that is given for a scalar among the layer's inputs.
+    scalars = [schema.scalar(p, arguments[p.position]) for p in schema.scalars]
+    inputs = schema.in_order([arguments[p.position] for p in schema.arrays], scalars)
+    results = _Differentiable.apply(operator, spent, *inputs)
+    for result in results if isinstance(results, tuple) else (results,):
+        if not result.stop_gradient:
+            result.register_hook(refuse_second_pass)
+    return results
 
 
 class _Arrays:
@@ -94,14 +93,9 @@ class _Arrays:
         return str(array.dtype).removeprefix("paddle.")
 
     def device(self, array: Any) -> str:
-        place = array.place
-        return (
-            f"cuda:{place.gpu_device_id()}"
-            if place.is_gpu_place()
-            else "cpu"
-            if place.is_cpu_place()
-            else str(place)
-        )
+        if array.place.is_gpu_place():
+            return f"cuda:{array.place.gpu_device_id()}"
+        return "cpu" if array.place.is_cpu_place() else str(array.place)
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())

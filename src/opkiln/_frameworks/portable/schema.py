@@ -127,6 +127,11 @@ class Schema:
                     parameter, f"is on {device}, but {self.arrays[0].name!r} is on {devices[0]}. Move one."
                 )
 
+    def in_order(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
+        """The inputs, from their two kinds."""
+        given = dict(zip((*self.arrays, *self.scalars), (*arrays, *scalars), strict=True))
+        return [given[parameter] for parameter in self.inputs]
+
     def returned(self, values: Sequence[Any]) -> Any:
         """What a call returns, given a value for each parameter."""
         results = tuple([values[position] for position in self._returned])

@@ -26,7 +26,6 @@ class Name:
     def __init__(self, namespace: str, operator: Operator, entry: int) -> None:
         schema = operator.schema
         self.root, self.declaration = operator.request.root, _declaration(schema)
-        self._qualified = f"{namespace}::{schema.name}"
         self._entry = schema.first.torch_entries[entry]
         self._differentiable = False
         self._traced_as: str | None = None
@@ -36,7 +35,7 @@ class Name:
             self.overload = getattr(getattr(torch.ops, namespace), schema.name).default
         except (RuntimeError, ValueError, AttributeError) as error:
             raise LoadError(
-                f"torch cannot define {self._qualified}: {str(error).partition('. ')[0]}. "
+                f"torch cannot define {namespace}::{schema.name}: {str(error).partition('. ')[0]}. "
                 "Rename the extension or the operator."
             ) from None
         self.serve(operator)
@@ -49,7 +48,7 @@ class Name:
             self._library.impl(schema.name, self._change_in_place, "ADInplaceOrView", with_keyset=True)
 
     def serve(self, operator: Operator) -> None:
-        self.operator = operator
+        self.operator, self._formulas = operator, (operator.vjp, operator.shapes.function)
         self._entry.binding = torch_entry.binding_for(operator)
         if operator.vjp:
             self.expect_gradients()
@@ -59,14 +58,16 @@ class Name:
             if not torch.compiler.is_compiling():
                 torch.compiler.reset()
 
+    def serves(self, operator: Operator) -> bool:
+        return self.operator is operator and self._formulas == (operator.vjp, operator.shapes.function)
+
     def _note_tracing(self) -> None:
         """torch's caches on disk know an operator by its name alone. A gradient may call any of the others."""
         if config := sys.modules.get("torch._inductor.config"):
             keys = {}
             for name in list(_names.values()):
-                name._traced_as = keys[f"torch.ops.{name.overload}"] = name._traced_as or fingerprint(
-                    name.operator
-                )
+                name._traced_as = name._traced_as or fingerprint(name.operator)
+                keys[f"torch.ops.{name.overload}"] = name._traced_as
             marked = config.unsafe_marked_cacheable_functions
             if not keys.items() <= marked.items():
                 config.unsafe_marked_cacheable_functions = dict(sorted((marked | keys).items()))  # type: ignore[attr-defined]
@@ -83,7 +84,7 @@ class Name:
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.operator, schema = self.operator, self.operator.schema
-        ctx.scalars = {parameter.position: inputs[parameter.position] for parameter in schema.scalars}
+        ctx.scalars = [inputs[parameter.position] for parameter in schema.scalars]
         outputs = (output,) if len(schema.outputs) == 1 else output
         ctx.save_for_backward(*(inputs[parameter.position] for parameter in schema.arrays), *outputs)
 
@@ -127,7 +128,7 @@ def publish(request: Request, operators: Iterable[Operator]) -> None:
             key = (request.name, operator.schema.name)
             if key not in _names:
                 _names[key] = Name(request.name, operator, _PUBLIC)
-            elif _names[key].operator is not operator or "torch" not in operator.bindings:
+            elif not _names[key].serves(operator):
                 _names[key].operator.forget_bindings()
                 operator.forget_bindings()
                 _names[key].serve(operator)
@@ -149,10 +150,8 @@ def name_for(operator: Operator) -> Name:
 
 
 def _require_swappable(request: Request, operator: Operator) -> None:
-    known, shown = (
-        _names.get((request.name, operator.schema.name)),
-        f"torch.ops.{request.name}.{operator.schema.name}",
-    )
+    known = _names.get((request.name, operator.schema.name))
+    shown = f"torch.ops.{request.name}.{operator.schema.name}"
     if not known or known.operator is operator:
         return
     if known.root != request.root:
@@ -181,10 +180,10 @@ def _declaration(schema: Schema) -> str:
 
 
 def _backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-    schema, saved = ctx.operator.schema, iter(ctx.saved_tensors)
-    inputs = [ctx.scalars[p.position] if p.role == abi.SCALAR else next(saved) for p in schema.inputs]
-    found = iter(ctx.operator.gradients(grads, list(saved), inputs))
-    return tuple(None if parameter.role == abi.SCALAR else next(found) for parameter in schema.inputs)
+    schema, saved = ctx.operator.schema, ctx.saved_tensors
+    arrays, outputs = saved[: len(schema.arrays)], saved[len(schema.arrays) :]
+    found = ctx.operator.gradients(grads, outputs, schema.in_order(arrays, ctx.scalars))
+    return tuple(schema.in_order(found, [None] * len(schema.scalars)))
 
 
 def _holds(condition: Any) -> bool:
