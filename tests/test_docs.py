@@ -30,7 +30,8 @@ def test_the_reference_has_every_field_setting_command_and_name():
 
 def test_every_link_leads_to_a_file_and_heading():
     for page in (*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").glob("*.md")):
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "code", page.read_text())
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", prose):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else [""]

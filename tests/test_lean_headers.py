@@ -91,6 +91,7 @@ def test_lean_and_stock_builds_behave_alike(project):
     ]
 
 
+@pytest.mark.corpus
 def test_the_nn_library_compiles_at_the_first_try_and_agrees_with_python(project):
     import torch
 
