@@ -84,7 +84,7 @@ def _resolved(
     arguments: argparse.Namespace, settings: Settings, problems: list[str], remedy: str
 ) -> list[Resolved]:
     """The target's libraries and their dependencies, without compiling."""
-    from opkiln._resolve.fanout import resolve_all
+    from opkiln._resolve.fanout import resolve_all, with_dependencies
 
     found = []
     requests = targets.at_each_cpu_level(targets.requests_in(arguments.target, arguments.names))
@@ -99,9 +99,9 @@ def _resolved(
             )
         else:
             problems.append(str(outcome))
-    for resolved in found:
-        found += resolved.dependencies
-    return list({resolved.library.path: resolved for resolved in reversed(found)}.values())[::-1]
+    return list(
+        {resolved.library.path: resolved for resolved in reversed(with_dependencies(found))}.values()
+    )[::-1]
 
 
 def _built_here(store: Store) -> Iterator[tuple[str, Result]]:

@@ -37,11 +37,17 @@ def resolve_all(requests: Sequence[Request], settings: Settings, force: bool) ->
         pool.shutdown(cancel_futures=True)
 
 
-def _with_first_origins(outcomes: list[Resolved | OpkilnError]) -> list[Resolved | OpkilnError]:
-    """A library that a dependant's thread has just built or fetched was not in the cache."""
-    every = [outcome for outcome in outcomes if isinstance(outcome, Resolved)]
+def with_dependencies(found: Sequence[Resolved]) -> list[Resolved]:
+    """These, then all that they depend on. A library comes once for each time that it was resolved."""
+    every = list(found)
     for resolved in every:
         every += resolved.dependencies
+    return every
+
+
+def _with_first_origins(outcomes: list[Resolved | OpkilnError]) -> list[Resolved | OpkilnError]:
+    """A library that a dependant's thread has just built or fetched was not in the cache."""
+    every = with_dependencies([outcome for outcome in outcomes if isinstance(outcome, Resolved)])
     new = {each.library.path: each.library for each in every if each.library.origin != "cache"}
     return [
         each._replace(library=new.get(each.library.path, each.library))

@@ -23,7 +23,8 @@ def choose(attempt: Callable[[str], Attempt], settings: Settings, may_fetch: boo
     if library:
         return job, library
     if not job.can_compile():
-        if may_fetch and settings.remote and not _library_without_cuda(attempt):
+        plain = _at_hand_without_cuda(attempt) if may_fetch and settings.remote else None
+        if may_fetch and settings.remote and not plain:
             from opkiln._resolve.election import fetch
 
             if library := fetch(job):
@@ -33,17 +34,18 @@ def choose(attempt: Callable[[str], Attempt], settings: Settings, may_fetch: boo
                 job.commands["cuda"].obstacle or "No library has code for this GPU, and none can be built."
             )
             warn_once(f"{job.request.name} is loaded without its CUDA part. {reason[0].upper()}{reason[1:]}")
-        return attempt("off")
+        return plain or attempt("off")
     # With no GPU to use it on, the CUDA part is not worth a compile that a shipped library would spare.
     if job.request.package and job.sources and not gpu.visible():
-        library = _library_without_cuda(attempt)
-        if library and library.origin == "prebuilt":
-            return attempt("off")
+        plain = _at_hand_without_cuda(attempt)
+        if plain and plain[1].origin == "prebuilt":
+            return plain
     return job, None
 
 
-def _library_without_cuda(attempt: Callable[[str], Attempt]) -> Library | None:
+def _at_hand_without_cuda(attempt: Callable[[str], Attempt]) -> tuple[Job, Library] | None:
     try:
-        return attempt("off")[1]
+        job, library = attempt("off")
     except UnavailableError:
         return None
+    return (job, library) if library else None
