@@ -19,6 +19,8 @@ jobs:
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}  # optional: spares the download of torch's CUDA build
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # tests/stored runs the released commit's code
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

@@ -1,0 +1,2 @@
+#pragma once
+#define CORE_API __attribute__((visibility("default")))

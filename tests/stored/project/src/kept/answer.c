@@ -1,0 +1,3 @@
+#include "core.h"
+
+int answer(void) { return base() + EXTRA; }

@@ -1,0 +1,4 @@
+#pragma once
+#include "core_export.h"
+
+CORE_API int base(void);
