@@ -104,6 +104,4 @@ class Batch:
         missing = self._missing
         single = os.path.basename(missing[0].source) if len(missing) == 1 else None
         done = sum(unit in self._compiled for unit in missing)
-        self._progress.activity = (
-            f"building {self._shop.job.request.name}: compiling {single or f'{len(missing)} files, {done} done'}"
-        )
+        self._progress.activity = f"building {self._shop.job.request.name}: compiling {single or f'{len(missing)} files, {done} done'}"

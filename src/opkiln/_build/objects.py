@@ -143,8 +143,14 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
         tuning = [f"--threads={shop.cuda_threads}"] if shop.cuda_threads > 1 and not has_own else []
     with choice.pinned():
         outcome = shop.run([*compiler.launcher, *argv], tuning, ENVIRONMENT if choice.is_lean() else {})
-        is_foreign = launchers.may_distribute(compiler.launcher) and unit.language != "cuda" and os.path.exists(output)
-        if is_foreign and not outcome.status and (other := launchers.other_compiler_of(output, compiler.version)):
+        is_foreign = (
+            launchers.may_distribute(compiler.launcher) and unit.language != "cuda" and os.path.exists(output)
+        )
+        if (
+            is_foreign
+            and not outcome.status
+            and (other := launchers.other_compiler_of(output, compiler.version))
+        ):
             _log.warn_once(
                 f"a host of {compiler.launcher[-1]} has {other}, and this one {compiler.version}, so its objects "
                 "are compiled again here. Install the same compiler on every host."
@@ -169,9 +175,7 @@ def _key(shop: Workshop, unit: Unit) -> str:
         {
             "object": [shop.name_of(unit.source), unit.language, digest.of_file(unit.source)[0]],
             "compiler": shop.compiler_identity(unit.language),
-            "flags": job.abstract_flags(
-                flag.replace(shop.store.top, "") for flag in _flags(shop, unit)
-            ),
+            "flags": job.abstract_flags(flag.replace(shop.store.top, "") for flag in _flags(shop, unit)),
             **job.environment,
         }
     )

@@ -108,7 +108,8 @@ class Plan:
         ):
             return None
         options = split_options(
-            request.cudaflags, ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
+            request.cudaflags,
+            ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code"),
         )
         chosen = [f"{option}={value.lstrip('=')}" for option, value in options if option]
         folders = [f"-L{folder}" for folder in self._toolkit.library_dirs]

@@ -29,9 +29,7 @@ def require_tools(job: Job) -> None:
             )
     if job.request.cmake:
         cmake_tool("cmake"), cmake_tool("ninja")
-    if job.framework.uses_python and not os.path.isfile(
-        header := f"{python.include_dirs()[0]}/Python.h"
-    ):
+    if job.framework.uses_python and not os.path.isfile(header := f"{python.include_dirs()[0]}/Python.h"):
         raise UnavailableError(
             f"{header} does not exist: this Python came without its C headers. "
             "Install them (apt install python3-dev, dnf install python3-devel), for this very version."

@@ -66,7 +66,9 @@ class File:
         if [directive for directive, _ in first] != ["ifndef", "define"]:
             return None
         tested, defined = first
-        return tested.text if tested.text == defined.text and self.statements[-1].directive == "endif" else None
+        return (
+            tested.text if tested.text == defined.text and self.statements[-1].directive == "endif" else None
+        )
 
 
 class Scanner:

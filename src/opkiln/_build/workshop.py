@@ -45,7 +45,9 @@ class Workshop:
         self.job, self.store, self.work, self._pins, self.force = job, store, work, pins, force
         self.root = job.request.root
         self.runner = Runner(job.settings.verbose)
-        self.environment = child_environment(self.root, work) | ({"CCACHE_RECACHE": "1", "SCCACHE_RECACHE": "1"} if force else {})
+        self.environment = child_environment(self.root, work) | (
+            {"CCACHE_RECACHE": "1", "SCCACHE_RECACHE": "1"} if force else {}
+        )
         self.scanner = scanner_for(job)
         self.due_orders: set[str] = set()
         """Precompiled headers that would pay, to be made once this build is done."""

@@ -84,7 +84,9 @@ class HeaderChoice:
 
     def is_lean(self) -> bool:
         """Then the compiler has memory to spare, compared with a stock build."""
-        return self._defines_support or (bool(self._overlays) and self._overlays == list(self._recipe.overlays))
+        return self._defines_support or (
+            bool(self._overlays) and self._overlays == list(self._recipe.overlays)
+        )
 
     def tuning(self) -> Sequence[str]:
         return tuning.GCC_FLAGS if self.is_lean() and self._compiler.family == "gcc" else ()
@@ -175,7 +177,10 @@ class HeaderChoice:
                 if order := order_for(self._shop, doors, self.lean_folders(), self._extras):
                     self.orders.append(order)
         if not (keep_precompiled and self.orders == previous):
-            found = (orders.find(self._shop.store, order, prefix, self._own_folders(order)) for order in self.orders)
+            found = (
+                orders.find(self._shop.store, order, prefix, self._own_folders(order))
+                for order in self.orders
+            )
             self._precompiled = next(filter(None, found), None)
 
     def _may_use_support(self, prefix: Prefix) -> bool:

@@ -19,8 +19,17 @@ def order_for(
     """None where a flag brings in a file, or is passed on by -X, and could change what the headers mean."""
     job, compiler, given = shop.job, shop.compilers["c++"], shop.flags["c++"]
     forces = flags.values_of(given, flags.FORCED_INCLUDE_OPTIONS)
-    forces += [flag for before, flag in itertools.pairwise(given) if before.startswith("-X") and flag.startswith(("-D", "-U", "-I", "-W"))]
-    if not doors or forces or launchers.may_distribute(compiler.launcher) or flags.named_files(given, shop.root):
+    forces += [
+        flag
+        for before, flag in itertools.pairwise(given)
+        if before.startswith("-X") and flag.startswith(("-D", "-U", "-I", "-W"))
+    ]
+    if (
+        not doors
+        or forces
+        or launchers.may_distribute(compiler.launcher)
+        or flags.named_files(given, shop.root)
+    ):
         return None
     macros, kept, own = [], [], []
     for option, value in flags.split_options(given, ("-D", "-U", *flags.INCLUDE_OPTIONS)):

@@ -119,7 +119,9 @@ def is_filled(store: Store, order: Order) -> bool:
     return found is not None and set(order.extras) <= set(found.extras)
 
 
-def fill(store: Store, order: Order, runner: Runner, wait: bool, pays: Callable[[Facts], bool] = lambda facts: True) -> bool:
+def fill(
+    store: Store, order: Order, runner: Runner, wait: bool, pays: Callable[[Facts], bool] = lambda facts: True
+) -> bool:
     """Makes the header unless it exists, or another process is making it. True if this one made it."""
     while not is_filled(store, order):
         with BuildLock(store, order.name()) as lock:
@@ -176,7 +178,10 @@ def _make(store: Store, order: Order, runner: Runner, pays: Callable[[Facts], bo
 
         observer = Observer(_NO_ANCHORS, [*order.fixed, store.top], [])
         listing = [*order.flags, *order.macros, "-E", "-dM", "-x", "c++"]
-        before, after = run(*listing, os.devnull), run(*listing, header, "-MD", "-MT", depfile.TARGET, "-MF", rule)
+        before, after = (
+            run(*listing, os.devnull),
+            run(*listing, header, "-MD", "-MT", depfile.TARGET, "-MF", rule),
+        )
         changed = {*before.splitlines()} ^ {*after.splitlines()}
         defined = {WORD.findall(line)[1] for line in changed if line.startswith("#define ")}
         headers = [path for path in depfile.read_depfile(rule, work) if path != header]

@@ -58,4 +58,6 @@ def shared_header(shop: Workshop, choices: Mapping[str, HeaderChoice], jobs: int
     # All wait for what goes in, so a header that few want, such as the bindings' pybind11, is left to them.
     demand = Counter(name for order in wanted for name in order.extras)
     extras = [name for name, count in demand.items() if count * 3 >= len(wanted)]
-    return SharedHeader(wanted[0]._replace(extras=extras), {source: choices[source] for source in group}, fewest)
+    return SharedHeader(
+        wanted[0]._replace(extras=extras), {source: choices[source] for source in group}, fewest
+    )

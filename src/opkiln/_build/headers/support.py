@@ -66,7 +66,9 @@ class Support(NamedTuple):
 
     def flags(self, given: Sequence[str]) -> list[str]:
         """Without the warnings and macros that cannot matter to it, so that more builds share one object."""
-        if any(flag.startswith("-X") for flag in given):  # it hands the next flag on, so the two belong together
+        if any(
+            flag.startswith("-X") for flag in given
+        ):  # it hands the next flag on, so the two belong together
             return list(given)
         in_values = WORD.findall(" ".join(text.partition("=")[2] for text in flags.values_of(given, ["-D"])))
 
@@ -76,12 +78,16 @@ class Support(NamedTuple):
             name = value.partition("=")[0]
             return name in in_values or bool(re.match(self.recipe.configured_by, name))
 
-        return [option + value for option, value in flags.split_options(given, ["-D"]) if matters(option, value)]
+        return [
+            option + value for option, value in flags.split_options(given, ["-D"]) if matters(option, value)
+        ]
 
     def is_needed_by(self, object_file: str) -> bool:
         """For an object that was compiled with these headers."""
         mangled, data = f"{len(self.recipe.library)}{self.recipe.library}", Path(object_file).read_bytes()
-        if b".gnu.lto_" in data or not data.startswith(b"\x7fELF"):  # with -flto it has no table of symbols yet
+        if b".gnu.lto_" in data or not data.startswith(
+            b"\x7fELF"
+        ):  # with -flto it has no table of symbols yet
             return mangled.encode() in data
         with ElfFile(object_file) as unit:
             return any(not symbol.defined and mangled in symbol.name for symbol in unit.static_symbols())
@@ -128,7 +134,9 @@ def give_up_after(shop: Workshop, error: BuildError) -> bool:
 
 
 def _failure_key(shop: Workshop) -> str:
-    return digest.of_value(["support failed", shop.compiler_identity("c++"), shop.flags["c++"], shop.job.environment])
+    return digest.of_value(
+        ["support failed", shop.compiler_identity("c++"), shop.flags["c++"], shop.job.environment]
+    )
 
 
 @functools.cache
