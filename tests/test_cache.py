@@ -1,7 +1,9 @@
 """Trust, size and the `opkiln cache` command."""
 
+import errno
 import json
 import os
+import shutil
 import stat
 import time
 
@@ -144,7 +146,7 @@ def test_what_a_killed_build_left_is_swept(project):
     assert not any(path.exists() for path in leftovers)
 
 
-def test_a_library_pruned_between_lookup_and_load_is_built_again(project, monkeypatch):
+def test_a_library_is_not_pruned_between_lookup_and_load(project, monkeypatch):
     from opkiln import _loader
 
     extension = project.answer(7654)
@@ -159,7 +161,7 @@ def test_a_library_pruned_between_lookup_and_load_is_built_again(project, monkey
 
     monkeypatch.setattr(_loader, "resolve", resolve_then_prune)
 
-    assert extension.ops.answer() == 7654
+    assert extension.ops.answer() == 7654 and project.compiled() == ["answer.c"]
 
 
 def test_list_prune_and_verify(project):
@@ -177,3 +179,48 @@ def test_list_prune_and_verify(project):
     assert project.command("cache", "prune").returncode == 0 and listing(project)["entries"]
     assert project.command("cache", "prune", "--size", "1").returncode == 0 and listing(project)["bytes"] == 0
     assert project.command("cache", "prune", "--size", "much").returncode == 2
+
+
+@pytest.mark.parametrize("action", ["clear", "verify", "delete"])
+def test_a_build_survives_upkeep_at_each_of_its_writes(project, monkeypatch, action):
+    project.write("core.c", "int core(void) { return 40; }")
+    project.write("core.h", '#include "core_export.h"\nCORE_API int core(void);')
+    project.write("user.c", '#include "core.h"\nint user(void) { return core() + N; }')
+    core = project.extension("core", ["core.c"], public_headers=["core.h"])
+    store, replace, damaged, deleted = Store(str(project.cache)), os.replace, [], []
+
+    def replace_amid_upkeep(source, target):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", replace)
+            for step in (None, replace, None):
+                if step:
+                    step(source, target)
+                elif action == "clear":
+                    upkeep.prune(store, 0)
+                elif action == "verify":
+                    damaged.extend(upkeep.damaged(store))
+                elif "/objects/" in str(target) and not deleted:
+                    deleted.append(shutil.rmtree(project.cache))
+
+    monkeypatch.setattr(os, "replace", replace_amid_upkeep)
+
+    assert project.extension(
+        "user", ["user.c"], depends=[core], defines={"N": len(action)}
+    ).ops.user() == 40 + len(action)
+    assert damaged == []
+
+
+@pytest.mark.parametrize("code", [errno.ENOENT, errno.ESTALE])
+def test_a_write_to_a_folder_that_is_not_visible_yet_is_tried_again(project, monkeypatch, code):
+    replace, refused = os.replace, set()
+
+    def replace_on_the_second_try(source, target):
+        if "/tmp/" not in os.path.relpath(target, project.cache) and target not in refused:
+            refused.add(target)
+            raise OSError(code, os.strerror(code))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace_on_the_second_try)
+
+    assert project.answer(code + 9000).ops.answer() == code + 9000
+    assert project.compiled() == ["answer.c"] and len(refused) >= 4

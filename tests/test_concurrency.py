@@ -47,10 +47,9 @@ def test_a_killed_builder_holds_no_one_up(project):
     builder = start_held(project)
     (waiter,) = start_waiters(project, 1)
 
-    builder.kill()  # its compiler lives on
+    builder.kill()
 
     assert output_of(waiter) == project.run(LOAD_ANSWER) == "1"
-    os.killpg(builder.pid, signal.SIGKILL)
     finish(builder)
 
 

@@ -146,7 +146,7 @@ def test_fragments_share_a_namespace_but_not_an_operator(project):
     """
     )
 
-    # The first time the clash is found by a rehearsal; the second time from what the first one learnt.
+    # The first time the clash is found by a trial load; the second time from what the first one learnt.
     for _ in range(2):
         printed = project.run(code).splitlines()
         assert printed[0] == "<operators of 'one': one>"
@@ -168,3 +168,51 @@ def test_a_mistake_in_a_schema_is_an_error_and_no_abort(project):
         True,
         True,
     ]
+
+
+def test_the_trial_load_needs_no_fork_and_lets_constructors_use_threads(project):
+    project.write(
+        "busy.cpp",
+        """
+        #include <torch/csrc/stable/library.h>
+        #include <cstdio>
+        static int ran = torch_parallel_for(0, 1000, 1, [](int64_t, int64_t, void *) {}, nullptr) + !puts("ran");
+        STABLE_TORCH_LIBRARY(busy, m) { m.def("f(int x) -> int"); }
+        """,
+    )
+
+    printed = project.run(
+        """
+        import ctypes, threading, torch
+        torch.ones(10**6).sum()  # starts torch's threads, which a forked copy would wait for
+        forks = []
+        note = ctypes.CFUNCTYPE(None)(lambda: forks.append(1))
+        getattr(ctypes.CDLL(None), "__register_atfork")(note, None, None, None)
+        def spin():
+            while True: sum(range(1000))
+        threading.Thread(target=spin, daemon=True).start()
+        print(dir(opkiln.load("busy", ["busy.cpp"], framework="torch", cflags=["-O0"])), forks, flush=True)
+        """
+    )
+
+    assert sorted(printed.splitlines()) == ["['f'] []", "ran"]
+
+
+def test_a_kernel_that_contradicts_a_schema_from_python_is_an_error_and_no_abort(project):
+    project.write(
+        "kernel.cpp",
+        """
+        #include <torch/library.h>
+        TORCH_LIBRARY_IMPL(declared, CompositeImplicitAutograd, m) { m.impl("f", [](int64_t x) { return x + 1; }); }
+        """,
+    )
+    code = (
+        TRY
+        + """
+    torch.library.define("declared::f", "SCHEMA")
+    attempt(lambda: opkiln.load("kernel", ["kernel.cpp"], framework="torch", cflags=["-O0"]) and torch.ops.declared.f(1))
+    """
+    )
+
+    assert "would abort the process" in project.run(code.replace("SCHEMA", "(str x) -> str"))
+    assert project.run(code.replace("SCHEMA", "(int x) -> int")) == "2"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 
 
@@ -34,6 +35,17 @@ class LoadError(OpkilnError):
     """A library exists, but cannot be loaded into this process."""
 
     __module__ = "opkiln"
+
+
+def absolute(path: str) -> str:
+    """Like os.path.abspath, with an error that explains a deleted working directory."""
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise DeclarationError(
+            f"{path!r} is relative to the working directory, which has been deleted. "
+            "Change to another folder, or give a full path."
+        ) from None
 
 
 def repeatable_error(message: str) -> BuildError:

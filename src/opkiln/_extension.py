@@ -75,7 +75,11 @@ class Extension:
         """The `[extensions.NAME]` table of an opkiln.toml."""
         from opkiln._spec.toml import Declarations
 
-        declared = Declarations(os.fspath(path))
+        if not isinstance(path, str | os.PathLike):
+            raise DeclarationError(
+                f"from_file needs the path of an opkiln.toml or of its folder, not {path!r}."
+            )
+        declared = Declarations(os.fsdecode(path))
         return _with_handle(Handle(declared.request(name)), declared.specializations.get(name, {}))
 
     def load(self, *, force: bool = False) -> Operators:
@@ -135,18 +139,23 @@ class Extension:
 
     def specialize(self, suffix: str, **fields: Any) -> Extension:
         """A sibling named `NAME_suffix`, with no hooks. Mappings are merged, other fields replaced."""
-        key = repr((suffix, fields))
         # Always called, since a tracing compiler that had looked at the table would not see it change.
-        self._add_sibling(key, suffix, fields)
+        key = self._add_sibling(suffix, fields)
         return self._siblings[key]
 
     @runs_while_tracing
-    def _add_sibling(self, key: str, suffix: str, fields: Mapping[str, Any]) -> None:
-        if key in self._siblings:
-            return
+    def _add_sibling(self, suffix: str, fields: Mapping[str, Any]) -> str:
+        """Returns its key in the table."""
+        spelling = repr((suffix, fields))
+        if spelling in self._siblings:
+            return spelling
         handle, request = self._handle, self._handle.request
+        if not isinstance(suffix, str | int):
+            raise DeclarationError(
+                f"extension {self.name!r}: a suffix is a string such as 'd64', not {suffix!r}."
+            )
         if self._declared_siblings and not fields and suffix not in self._declared_siblings:
-            hint = did_you_mean(suffix, self._declared_siblings)
+            hint = did_you_mean(str(suffix), self._declared_siblings)
             raise DeclarationError(f"extension {self.name!r} has no specialization {suffix!r}.{hint}")
         declared = _fields.merged(_fields.fields_of(request), self._declared_siblings.get(suffix, {}))
         sibling = _declare(
@@ -155,7 +164,12 @@ class Extension:
         family = (request.family or request.name) if sibling.request.public_headers else None
         sibling.request = sibling.request._replace(package=request.package, family=family)
         sibling.depends = sibling.depends if "depends" in fields else handle.depends
-        self._siblings.setdefault(key, _with_handle(sibling))
+        # The table keeps these handles alive, so their identities are not reused.
+        key = repr((sibling.request.flattened(), *map(id, sibling.depends)))
+        extension = self._siblings.setdefault(key, _with_handle(sibling))
+        if _fields.is_shown_whole(fields):
+            self._siblings[spelling] = extension
+        return key
 
     def _adopt(self, handle: Handle, declared_siblings: Mapping[str, Mapping[str, Any]] = {}) -> None:
         vars(self).update(name=handle.request.name, ops=handle.ops, _handle=handle)
@@ -169,10 +183,13 @@ class Extension:
     __delattr__ = __setattr__
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Extension) and self._handle.request == other._handle.request
+        return (
+            isinstance(other, Extension)
+            and self._handle.request.flattened() == other._handle.request.flattened()
+        )
 
     def __hash__(self) -> int:
-        return hash(self._handle.request)
+        return hash(self._handle.request.flattened())
 
     def __repr__(self) -> str:
         return f"opkiln.Extension({self.name!r}, framework={self._handle.request.framework!r})"
@@ -194,7 +211,9 @@ def load_inline(name: str, code: str, *, cuda_code: str | None = None, **fields:
     return _with_handle(_declare(name, fields, _callers_folder(), texts)).load()
 
 
-def _declare(name: str, fields: Mapping[str, Any], root: str, inline: Mapping[str, str] = {}) -> Handle:
+def _declare(
+    name: str, fields: Mapping[str, Any], root: str | None, inline: Mapping[str, str] = {}
+) -> Handle:
     handles: list[Handle] = []
     if isinstance(depends := fields.get("depends"), list | tuple):
         handles = [item._handle for item in depends if isinstance(item, Extension)]
@@ -211,9 +230,13 @@ def _with_handle(handle: Handle, declared_siblings: Mapping[str, Mapping[str, An
     return extension
 
 
-def _callers_folder() -> str:
+def _callers_folder() -> str | None:
+    """Returns None if that is a working directory which has been deleted."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals is globals():
         frame = frame.f_back
     file = frame.f_globals.get("__file__")
-    return os.path.dirname(os.path.abspath(file)) if isinstance(file, str) else os.getcwd()
+    try:
+        return os.path.dirname(os.path.abspath(file)) if isinstance(file, str) else os.getcwd()
+    except FileNotFoundError:
+        return None

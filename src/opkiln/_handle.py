@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from opkiln._errors import LoadError, did_you_mean
+from opkiln._forks import is_importing_for_opkiln
+from opkiln._graph import walk
 from opkiln._spec.request import Request
+from opkiln._threads import package_of, stack_of
 from opkiln._tracing import runs_while_tracing
 
 if TYPE_CHECKING:
     from opkiln._frameworks.base import Formulas
     from opkiln._loader import Loaded
+    from opkiln._resolve import Known
 
 Hook = Callable[[Any], object]
+_INSPECTORS = (
+    "IPython", "ipykernel", "jedi", "marimo", "rich", "spyder_kernels", "_pydevd_bundle", "_pydev_bundle",
+    "debugpy", "inspect", "pydoc", "rlcompleter", "doctest", "_pytest",
+)  # fmt: skip
 
 
 class Operators(ModuleType):
@@ -29,7 +39,7 @@ class Operators(ModuleType):
         self.__handle = handle
 
     def __getattr__(self, name: str) -> Any:
-        if _is_special(name):
+        if _is_special(name) or (not self.__handle.visible() and _is_a_look(name, sys._getframe(1))):
             raise AttributeError(name)
         return self.__handle.operator(name)
 
@@ -61,7 +71,8 @@ class Handle:
         """Set only once every hook has finished."""
         self.origin: str | None = None
         self._failed: Hashable = None
-        self._load_begun = False
+        self._hooked: Loaded | None = None
+        """The library whose hooks were begun last."""
         self._in_hooks = threading.local()
         for hook in hooks:
             self.add_hook(hook)
@@ -74,13 +85,11 @@ class Handle:
         return getattr(self._in_hooks, "loaded", None) or self.loaded
 
     def operator(self, name: str) -> Any:
-        from opkiln import _loader
-
         loaded = self.visible() or self.load(force=False)
         if name not in loaded.opened.names:
             raise AttributeError(_unknown_operator(self.request, name, loaded))
-        with _loader.lock:
-            operator = loaded.operator(name)
+        operator = loaded.operator(name)
+        with loaded.for_hooks():
             if loaded is self.loaded:
                 vars(self.ops)[name] = operator  # later reads never come here
             return operator
@@ -90,13 +99,24 @@ class Handle:
         self.load(force)
 
     def load(self, force: bool) -> Loaded:
+        # Python cannot import while the same thread is in the middle of that import.
+        if is_importing_for_opkiln(
+            itertools.takewhile(_is_no_module_of_the_program, stack_of(sys._getframe()))
+        ):
+            raise LoadError(
+                f"cannot load extension {self.request.name!r} from code that has interrupted this thread's "
+                "first load, such as a signal handler. Call load() before such code can run."
+            )
+        known: Known = {}
+        # The loader would load the dependencies' libraries, but it knows no hooks.
+        handles = walk([self], lambda handle: handle.depends)
+        return [handle._load_alone(force and handle is self, known) for handle in handles][-1]
+
+    def _load_alone(self, force: bool, known: Known) -> Loaded:
         from opkiln import _loader
         from opkiln._settings import read_settings
 
-        self._load_begun = True
-        for dependency in self.depends:  # the loader would load their libraries, but it knows no hooks
-            dependency.load(force=False)
-        loaded, library = _loader.load(self.request, read_settings(), force)
+        loaded, library = _loader.load(self.request, read_settings(), force, known)
         self._activate(loaded)
         if force or loaded is not self.loaded:
             self.origin = library.origin
@@ -111,15 +131,11 @@ class Handle:
         identity: Hashable = (name, sum(_name_of(other) == name for other in self.hooks.values()))
         if self._failed in self.hooks and _name_of(self.hooks[self._failed]) == name:
             identity, self._failed = self._failed, None  # the corrected definition of a hook that raised
-        if not self._load_begun:
-            self.hooks[identity] = hook
-            return
-        from opkiln import _loader
-
-        with _loader.lock:
-            self.hooks[identity] = hook
-            if self.loaded:
-                self._run_hooks(self.loaded)
+        self.hooks[identity] = hook
+        if self._hooked:
+            with self._hooked.for_hooks():  # a load in another thread ends first
+                if self.loaded:
+                    self._run_hooks(self.loaded)
 
     def add_formula(self, kind: str, name: str, function: Callable[..., Any]) -> None:
         self.formulas[kind, name] = function
@@ -131,15 +147,14 @@ class Handle:
 
         if loaded.opened.activate:
             try:
-                with _loader.lock:
+                with _loader.registering():
                     loaded.opened.activate(self.request, self.formulas)
             except LoadError as error:
                 raise LoadError(f"cannot load extension {self.request.name!r}: {error}") from None
 
     def _run_hooks(self, loaded: Loaded) -> None:
-        from opkiln import _loader
-
-        with _loader.lock:
+        self._hooked = loaded
+        with loaded.for_hooks():
             outer = getattr(self._in_hooks, "loaded", None)
             if loaded is not self.loaded or not loaded.finished_hooks.issuperset(self.hooks):
                 self._hide_operators()
@@ -155,7 +170,7 @@ class Handle:
                         raise
             finally:
                 self._in_hooks.loaded = outer
-            if outer is None:
+            if outer is None and not loaded.running_hooks:
                 self.loaded = loaded
 
     def _hide_operators(self) -> None:
@@ -166,6 +181,16 @@ class Handle:
 
 def _is_special(name: str) -> bool:
     return name.startswith("_Operators__") or (name.startswith("__") and name.endswith("__"))
+
+
+def _is_no_module_of_the_program(frame: FrameType) -> bool:
+    return frame.f_code.co_name != "<module>" or package_of(frame) in ("opkiln", *sys.stdlib_module_names)
+
+
+def _is_a_look(name: str, caller: FrameType) -> bool:
+    """Whether a notebook, debugger or test runner is asking what kind of thing `ops` is."""
+    is_protocol = name.startswith(("_ipython_", "_repr_")) and name.endswith("_")
+    return is_protocol or package_of(caller) in _INSPECTORS
 
 
 def _name_of(hook: Hook) -> Hashable:

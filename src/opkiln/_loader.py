@@ -2,51 +2,62 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from opkiln._cache import digest
 from opkiln._cache.location import readable_stores
-from opkiln._cache.pins import pin_forever
 from opkiln._errors import LoadError
+from opkiln._forks import holding_forks
 from opkiln._frameworks.base import Opened
-from opkiln._resolve import Resolved, resolve
+from opkiln._graph import walk
+from opkiln._host import linker
+from opkiln._resolve import Known, Resolved, resolve
 from opkiln._settings import Settings
 from opkiln._spec.request import Request
+from opkiln._threads import exclusive
 from opkiln._variants import Library, host_for, objections
 
-lock = threading.RLock()
-"""Guards dlopen and hooks. Builds run outside it."""
+
+@contextlib.contextmanager
+def registering() -> Iterator[None]:
+    """Guards dlopen and the frameworks' registries. Builds and hooks run outside it."""
+    with exclusive("loading a library"), holding_forks():
+        yield
 
 
 class Loaded:
     def __init__(self, request: Request, library: Library, opened: Opened) -> None:
         self.request, self.library, self.opened = request, library, opened
         self.finished_hooks: set[Hashable] = set()
-        self._running_hooks: set[tuple[Hashable, int]] = set()
+        self.running_hooks: dict[Hashable, int] = {}
+        """The thread of each."""
         self._operators: dict[str, Any] = {}
 
     def operator(self, name: str) -> Any:
         """The same object each time, since a hook may have set it up."""
-        with lock:
-            if name not in self._operators:
-                self._operators[name] = self.opened.find(name)
-            return self._operators[name]
+        if name not in self._operators:
+            with registering():
+                self._operators.setdefault(name, self.opened.find(name))
+        return self._operators[name]
+
+    def for_hooks(self) -> contextlib.AbstractContextManager[None]:
+        """All builds of an extension share this lock, since one handle goes from one to the next."""
+        return exclusive(f"running the hooks of extension {self.request.name!r}")
 
     def awaits(self, hook: Hashable) -> bool:
-        # A hook that another thread was running at a fork never finishes in the child, and is run again.
-        return hook not in self.finished_hooks and (hook, threading.get_ident()) not in self._running_hooks
+        return hook not in self.finished_hooks and hook not in self.running_hooks
 
     def run_hook(self, identity: Hashable, hook: Callable[[Any], object], ops: object) -> None:
-        running = (identity, threading.get_ident())
-        self._running_hooks.add(running)
         try:
+            self.running_hooks[identity] = threading.get_ident()
             hook(ops)
             self.finished_hooks.add(identity)
         finally:
-            self._running_hooks.discard(running)
+            self.running_hooks.pop(identity, None)
 
     def __str__(self) -> str:
         return f"extension {self.request.name!r} of {self.request.root}"
@@ -56,18 +67,17 @@ _registry: dict[tuple[str, str], Loaded] = {}
 """By digest and framework."""
 
 
-def load(request: Request, settings: Settings, force: bool = False) -> tuple[Loaded, Library]:
+def load(
+    request: Request, settings: Settings, force: bool = False, known: Known | None = None
+) -> tuple[Loaded, Library]:
     """The library is the one found now. The process may have loaded an equal one from elsewhere."""
     if request.package and request.package.conflicts:
         from opkiln._resolve.conflicts import require_no_conflicts
 
         require_no_conflicts(request.name, request.package)
-    resolved = resolve(request, settings, force)
-    try:
-        return _open(resolved, settings), resolved.library
-    except FileNotFoundError:  # pruned between lookup and use
-        resolved = resolve(request, settings)
-        return _open(resolved, settings), resolved.library
+    resolved = resolve(request, settings, force, known)
+    opened = [_open(each, settings) for each in walk([resolved], lambda each: each.dependencies)]
+    return opened[-1], resolved.library
 
 
 class _Setting:
@@ -88,29 +98,29 @@ class _Setting:
 
 
 def _open(resolved: Resolved, settings: Settings) -> Loaded:
-    request, library, framework, dependencies = resolved
-    for dependency in dependencies:
-        _open(dependency, settings)
+    request, library, framework, _ = resolved
     key = (library.digest, framework.name)
-    if known := _registry.get(key) or (request.library and _built_here(resolved)):
-        return known
-    pin = pin_forever(library.path)
     try:
+        if request.library_dirs or request.ldflags or request.library or request.cmake:
+            from opkiln._resolve.namesakes import require_own_libraries
+
+            require_own_libraries(request, library, framework)
+        if known := _registry.get(key) or (request.library and _built_here(resolved)):
+            return known
         # Before the lock: another thread may hold this import's lock while it waits for ours.
         framework.prepare()
-        with lock:
+        with registering():
             if key not in _registry:
                 _check(resolved)
                 if library.record["companions"]:
                     from opkiln._resolve.companions import with_free_names
 
                     library = with_free_names(library, settings)
-                _registry[key] = Loaded(
-                    request, library, framework.open(library, _Setting(library, settings))
-                )
+                with linker.keeping_float_modes():
+                    opened = framework.open(library, _Setting(library, settings))
+                _registry.setdefault(key, Loaded(request, library, opened))
             return _registry[key]
     except (LoadError, OSError, ImportError) as error:
-        os.close(pin)
         raise LoadError(
             f"cannot load extension {request.name!r}: {_explain(error, library)}"
         ) from error.__cause__
@@ -132,9 +142,7 @@ def _check(resolved: Resolved) -> None:
             f"{'; '.join(reasons)}. Build it for this machine: check its flags and architectures."
         )
     for name in library.record["preloads"]:
-        from opkiln._host.linker import is_loaded
-
-        if not is_loaded(name):
+        if not linker.is_loaded(name):
             raise LoadError(
                 f"it needs {name} to be loaded before all else. Start Python with LD_PRELOAD={name}."
             )
@@ -146,16 +154,16 @@ def _check(resolved: Resolved) -> None:
                 f"it has changed, but its earlier build has registered {min(shared)} in this process, "
                 f"and {framework.name} cannot take that back. Restart the process to use the new code."
             )
-    if request.library:
-        from opkiln._host.linker import is_replaced
-
-        if is_replaced(library.path) or any(
+    if request.library and (
+        linker.is_replaced(library.path)
+        or any(
             other.request.library
             and other.library.path == library.path
             and other.library.digest != library.digest
             for other in _registry.values()
-        ):
-            raise LoadError(f"{library.path} has changed since this process loaded it. Restart the process.")
+        )
+    ):
+        raise LoadError(f"{library.path} has changed since this process loaded it. Restart the process.")
 
 
 def _explain(error: Exception, library: Library) -> str:
@@ -168,10 +176,12 @@ def _explain(error: Exception, library: Library) -> str:
     return f"{str(error).removeprefix(library.path + ': ')}{advice}\n  library: {library.path}"
 
 
-def _renew_lock() -> None:
-    # The thread that held the lock does not exist in a forked child.
-    global lock  # noqa: PLW0603
-    lock = threading.RLock()
+def _forget_other_threads() -> None:
+    """A hook that another thread was running at a fork never finishes in the child, and so is run again."""
+    for loaded in _registry.values():
+        loaded.running_hooks = {
+            hook: thread for hook, thread in loaded.running_hooks.items() if thread == threading.get_ident()
+        }
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+os.register_at_fork(after_in_child=_forget_other_threads)

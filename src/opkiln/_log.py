@@ -6,13 +6,15 @@ import contextlib
 import logging
 import sys
 
+from opkiln._forks import holding_forks
+
 logger = logging.getLogger("opkiln")
 _warned: set[str] = set()
 
 
 def write(text: str) -> None:
-    # A closed or full stderr must not fail a build.
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    # A closed or full stderr must not fail a build, nor one that a signal handler finds in use.
+    with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError), holding_forks():
         sys.stderr.write(text)
         sys.stderr.flush()
 

@@ -5,14 +5,24 @@ The standard ones compile code for each class, which was a fifth of a warm load'
 
 from typing import TYPE_CHECKING
 
-__all__ = ["NamedTuple", "TypedDict"]
+__all__ = ["NamedTuple", "TypedDict", "cached_property"]
 
 if TYPE_CHECKING:
+    from functools import cached_property
     from typing import NamedTuple, TypedDict
 else:
     from operator import itemgetter
 
     TypedDict = dict
+
+    class cached_property:
+        """Python 3.11's holds a lock, which a forked child may never see released."""
+
+        def __init__(self, compute):
+            self._compute = compute
+
+        def __get__(self, instance, owner):
+            return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
     class NamedTuple(tuple):
         def __init_subclass__(cls):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from opkiln._errors import DeclarationError
+from opkiln._errors import DeclarationError, absolute
 from opkiln._records import NamedTuple
 
 _T = TypeVar("_T")
@@ -99,13 +99,13 @@ def _max_jobs() -> int | None:
 
 def _cache_dir() -> str | None:
     if chosen := os.environ.get("OPKILN_CACHE_DIR"):
-        return os.path.abspath(os.path.expanduser(chosen))
+        return absolute(os.path.expanduser(chosen))
     if parent := os.environ.get("TORCH_EXTENSIONS_DIR"):
-        return os.path.abspath(os.path.join(os.path.expanduser(parent), "opkiln"))
+        return absolute(os.path.join(os.path.expanduser(parent), "opkiln"))
     parent = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(parent):
         home = os.path.expanduser("~")
         if not os.path.isdir(home):
             return None
         parent = os.path.join(home, ".cache")
-    return os.path.abspath(os.path.join(parent, "opkiln"))
+    return absolute(os.path.join(parent, "opkiln"))

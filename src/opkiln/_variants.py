@@ -52,6 +52,8 @@ class Library(NamedTuple):
     digest: str
     record: Record
     origin: str
+    pin: object = None
+    """Keeps it in the cache for as long as this is referred to."""
 
 
 class Host(NamedTuple):

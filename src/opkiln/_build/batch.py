@@ -36,7 +36,7 @@ class Batch:
         self._header_settled = threading.Event()
 
     def compile(self) -> list[Compiled]:
-        """In the order of the units, with the support object after the first that needs it: the first definition wins."""
+        """In the units' order, with the support object after the first that needs it: the first definition wins."""
         self._report()
         self._shop.runner.map(lambda step: step(), *self._steps())
         objects = [self._compiled[unit] for unit in self._units]
@@ -104,4 +104,5 @@ class Batch:
         missing = self._missing
         single = os.path.basename(missing[0].source) if len(missing) == 1 else None
         done = sum(unit in self._compiled for unit in missing)
-        self._progress.activity = f"building {self._shop.job.request.name}: compiling {single or f'{len(missing)} files, {done} done'}"
+        what = single or f"{len(missing)} files, {done} done"
+        self._progress.activity = f"building {self._shop.job.request.name}: compiling {what}"

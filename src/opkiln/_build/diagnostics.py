@@ -16,6 +16,7 @@ from opkiln._cache import digest
 from opkiln._cache.publish import add_to_tally
 from opkiln._cache.store import Store
 from opkiln._errors import BuildError, repeatable_error
+from opkiln._host.processes import PROCESS_LIMIT
 
 # gcc and clang write `file:1:2:`, the assembler `file:1:`, nvcc `file(1):`.
 _PLACE = r"(?P<file>\S.*?)(?::(?P<line>\d+)(?::\d+)?|\((?P<paren_line>\d+)\))"
@@ -25,6 +26,10 @@ _OTHER_ERROR = re.compile(
     r"undefined reference|multiple definition|cannot find|unable to find|duplicate symbol|relocation|[eE]rror|fatal"
 )
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_OF_CUDA = r"""(^|[ '"]|-l)(cuda(rt|_\w+)?|cu(blas|dnn|fft|rand|solver|sparse)\w*|nvrtc)(\.h['":]|:|$)"""
+NEEDS_CUDA = (
+    'That is a part of the CUDA toolkit, which a build with no .cu source gets only with cuda="required".'
+)
 _EXCERPT_LINES = 4
 
 
@@ -61,7 +66,13 @@ def first_error(output: str, is_own: Callable[[str], bool]) -> FirstError | None
 
 
 def build_error(
-    name: str, step: str, outcome: Outcome, store: Store, is_own: Callable[[str], bool], verdicts: str = ""
+    name: str,
+    step: str,
+    outcome: Outcome,
+    store: Store,
+    is_own: Callable[[str], bool],
+    verdicts: str = "",
+    has_cuda: bool = False,
 ) -> BuildError:
     """`step` completes "extension 'x' failed while ..."."""
     if _DISK_FULL.search(outcome.output):
@@ -72,17 +83,20 @@ def build_error(
             "the compiler ran out of memory or was killed, also when run alone. "
             "Give the job more memory, split the source, or lower the optimisation level."
         )
+    elif outcome.lacked_processes:
+        lead = PROCESS_LIMIT
     elif outcome.status < 0:
         lead = f"the compiler was stopped by signal {-outcome.status} ({signal.strsignal(-outcome.status)})."
     elif error := first_error(outcome.output, is_own):
-        lead, repeatable = error.text + _remedy(error.message), True
+        encoding = _wrong_encoding(os.path.join(outcome.cwd, error.file))
+        lead, repeatable = encoding or error.text + _remedy(error.message, has_cuda), True
     elif block := re.search(r"^CMake Error.*\n(?:(?: .*)?\n){0,30}", outcome.output, re.M):
         lead = block[0].strip()
     else:
         lines = outcome.output.strip().splitlines()
         telling = [line for line in lines if _OTHER_ERROR.search(line) and "exit" not in line]
         lead = "\n".join(telling[:5] or lines[-10:]) or f"exit status {outcome.status}, and no message"
-        lead += _remedy(lead)
+        lead += _remedy(lead, has_cuda)
     command = f"cd {shlex.quote(outcome.cwd)} && {shlex.join(outcome.argv)}"
     message = f"{lead}{verdicts}\nExtension {name!r} failed while {step}.\n  command: {command}"
     with contextlib.suppress(OSError):
@@ -108,7 +122,21 @@ def _disk_full_error(name: str, store: Store) -> BuildError:
     )
 
 
-def _remedy(message: str) -> str:
+def _wrong_encoding(path: str) -> str | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start = file.read(16)
+        if start.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")) or start.count(0) >= 7:
+            return f"{path} is UTF-16 or UTF-32 text, which the compiler cannot read. Save it as UTF-8."
+    return None
+
+
+def _remedy(message: str, has_cuda: bool) -> str:
+    if re.search(
+        r"Unresolved extern function|requires separate compilation mode|only be configured on", message
+    ):
+        return "\nDevice code that calls into another file, or launches a kernel, needs '-rdc=true' in 'cudaflags'."
+    if not has_cuda and re.search(_OF_CUDA, message):
+        return f"\n{NEEDS_CUDA}"
     if absent := re.search(
         r"""(?:^|error: )(\S+): No such file|'(\S+)' file not found|source file "(\S+)["]""", message
     ):

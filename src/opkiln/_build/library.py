@@ -18,7 +18,7 @@ from opkiln._build.workshop import Workshop, open_workshop, scanner_for
 from opkiln._cache import digest, upkeep
 from opkiln._cache.inputs import Checker, Inputs
 from opkiln._cache.observe import merge
-from opkiln._cache.publish import add_artifact, publish
+from opkiln._cache.publish import add_artifact, remember
 from opkiln._cache.store import Store
 from opkiln._errors import BuildError
 from opkiln._job import Job
@@ -34,6 +34,8 @@ class Built(NamedTuple):
     library: Library
     current: bool
     """False if an input changed during the build. Such a library is not remembered."""
+    torn_by: str | None = None
+    """A file of which its objects may have different versions. Such a library must not be used."""
 
 
 def build_library(job: Job, store: Store, force: bool) -> Built:
@@ -91,18 +93,28 @@ def _finish(shop: Workshop, files: Sequence[str], described: Record, parts: Sequ
     inputs = merge(known) if all(parts) else None
     contents, name = [*files, record_path], job.request.name
     current = inputs is not None and not any(Checker(job.anchors).changes(inputs))
+    artifact = add_artifact(store, "libraries", name, contents)
     if inputs and current:
-        data = {"record": described, "request": job.description}
-        artifact = publish(store, job.key, inputs, "libraries", name, contents, data, codes)["artifact"]
-    else:
-        artifact = add_artifact(store, "libraries", name, contents)[0]
-    path = store.path(artifact, described["file"])
-    return Built(Library(path, os.path.basename(artifact), described, "build"), current)
+        remember(store, job.key, inputs, artifact, {"record": described, "request": job.description}, codes)
+    path = store.path(artifact.name, described["file"])
+    return Built(Library(path, os.path.basename(artifact.name), described, "build", artifact.pin), current)
 
 
 def _from_sources(shop: Workshop, progress: Progress) -> Built:
     job, request = shop.job, shop.job.request
-    sources = [*job.sources, *(f"{shop.keep_texts({name: code})}/{name}" for name, code in request.inline)]
+    texts = dict(request.inline)
+    has_own_openmp = (
+        "c++" in shop.compilers
+        and shop.compilers["c++"].family == "clang"
+        and "#define _OPENMP " in shop.compilers["c++"].macros
+    )
+    if (
+        has_own_openmp
+        and job.framework.threads_source
+        and (request.links_framework or "c10" in request.libraries)
+    ):
+        texts["opkiln_threads.cpp"] = job.framework.threads_source
+    sources = [*job.sources, *(f"{shop.keep_texts({name: code})}/{name}" for name, code in texts.items())]
     units = [Unit(source, request.language(source)) for source in sources]
     compiled = Batch(shop, units, progress).compile()
     progress.activity = f"building {request.name}: linking"
@@ -116,7 +128,19 @@ def _link(shop: Workshop, compiled: Sequence[Compiled], macros: Mapping[str, str
     linked = link(shop, objects, output)
     cpu = (feature for compiler in shop.compilers.values() for feature in compiler.cpu)
     described = record.describe(request.name, output, shop.job.framework, objects, cpu, macros)
-    return _finish(shop, [output], described, [linked, *(unit.inputs for unit in compiled)])
+    built = _finish(shop, [output], described, [linked, *(unit.inputs for unit in compiled)])
+    return built._replace(torn_by=None if built.current else _read_in_two_versions(compiled))
+
+
+def _read_in_two_versions(compiled: Sequence[Compiled]) -> str | None:
+    """Returns a file that two objects may have read with different content."""
+    readers: dict[str, list[frozenset[str]]] = {}
+    for unit in compiled:
+        for name, versions in unit.versions.items():
+            readers.setdefault(name, []).append(versions)
+    return next(
+        (name for name, seen in readers.items() if len(seen) > 1 and len(frozenset().union(*seen)) > 1), None
+    )
 
 
 def _own_macros(shop: Workshop, sources: Sequence[str]) -> dict[str, str | None]:

@@ -18,8 +18,8 @@ from opkiln._build.runner import Outcome
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
 from opkiln._cache.inputs import Inputs
+from opkiln._cache.observe import versions_in
 from opkiln._cache.publish import publish
-from opkiln._spec.request import LANGUAGES
 from opkiln._toolchain import flags, launchers, nvcc
 from opkiln._variants import version_numbers
 
@@ -37,6 +37,8 @@ class Compiled(NamedTuple):
     inputs: Inputs | None
     """None if they changed under the compiler, so that nothing may be remembered."""
     needs_support: bool
+    versions: Mapping[str, frozenset[str]]
+    """For each file that was read, the digests of the contents that it may have had."""
 
 
 def cached_object(shop: Workshop, unit: Unit) -> Compiled | None:
@@ -45,15 +47,19 @@ def cached_object(shop: Workshop, unit: Unit) -> Compiled | None:
             continue
         with contextlib.suppress(FileNotFoundError):
             copy = shutil.copy(shop.store.path(result["artifact"], _OBJECT), shop.folder())
-            return Compiled(copy, result["inputs"], result["data"]["needs support"])
+            return Compiled(
+                copy, result["inputs"], result["data"]["needs support"], versions_in(result["inputs"])
+            )
     return None
 
 
 def compile_object(shop: Workshop, unit: Unit) -> Compiled:
-    named = flags.named_files(
-        [*shop.compilers[unit.language].words[1:], *shop.flags[unit.language]], shop.root
-    )
-    scanned = shop.scanner.closure([unit.source, *shop.job.public_headers])
+    compiler = shop.compilers[unit.language]
+    given = [*compiler.words[1:], *shop.flags[unit.language]]
+    named, words = flags.named_files(given, shop.root), flags.with_responses(given, shop.root)
+    forced = flags.forced_includes(words)
+    found = (shop.scanner.find(f"{shop.root}/", f'"{name}"') for name in forced)
+    scanned = shop.scanner.closure([unit.source, *filter(None, found)])
     expected = [*scanned, *named]
     for _ in range(2):
         key = _key(shop, unit)
@@ -61,14 +67,21 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         observer = shop.observer(expected)
         choice = HeaderChoice(shop, unit.source, unit.language, folder)
         headers = _compile(shop, unit, choice, folder)
-        search, defines = (
-            [*choice.lean_folders(), *shop.compilers[unit.language].include_dirs],
-            flags.values_of(shop.flags[unit.language], ["-D"]),
-        )
+        search = [*choice.lean_folders(), *compiler.include_dirs]
         # A launcher's cache may give the list of an earlier compile, in which other files had the same text.
-        unlisted = scanned if shop.compilers[unit.language].launcher else _unlisted(scanned, headers)
-        observer.compiled(unit.source, [*headers, *unlisted], search, shop.root, defines)
+        # nvcc's -MMD cannot be overruled, and shows in that not even the C library's headers are listed.
+        is_short = unit.language == "cuda" and not any(header.endswith("/stddef.h") for header in headers)
+        unlisted = scanned if compiler.launcher or is_short else _unlisted(scanned, headers)
+        observer.compiled(
+            unit.source, [*headers, *unlisted], search, shop.root, flags.values_of(words, ["-D"])
+        )
         observer.read(named)
+        # A forced include is sought in the working directory first.
+        observer.sought(
+            [shop.root], [name + end for name in forced if name[:1] != "/" for end in ("", ".gch")]
+        )
+        for path in scanned[1:]:
+            observer.sought([os.path.dirname(path)], [f"{os.path.basename(path)}.gch"])
         path = os.path.join(folder, _OBJECT)
         needs_support = bool(choice.support and choice.support.is_needed_by(path))
         if not observer.unsettled:
@@ -76,10 +89,10 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
             copy = shutil.copy(path, shop.folder())
             data = {"needs support": needs_support, "precompiled": choice.is_precompiled}
             publish(shop.store, key, observer.inputs, "objects", label, [path], data)
-            return Compiled(copy, observer.inputs, needs_support)
+            return Compiled(copy, observer.inputs, needs_support, observer.versions())
         _log.detail(f"{min(observer.unsettled)} changed during the compile", shop.job.settings.verbose)
         expected += observer.unsettled
-    return Compiled(path, None, needs_support)
+    return Compiled(path, None, needs_support, observer.versions())
 
 
 def _unlisted(scanned: Sequence[str], headers: Collection[str]) -> list[str]:
@@ -88,6 +101,7 @@ def _unlisted(scanned: Sequence[str], headers: Collection[str]) -> list[str]:
     if precompiled := [f"{path}.gch" for path in scanned if os.path.isfile(f"{path}.gch")]:
         return [*scanned, *precompiled]
     # `#pragma once` skips a file that is equal to one read before.
+    headers = set(headers)
     with contextlib.suppress(OSError):
         listed = {digest.of_file(path)[0] for path in scanned if path in headers}
         return [path for path in scanned if path not in headers and digest.of_file(path)[0] in listed]
@@ -124,7 +138,7 @@ def command_for(
     if is_cuda:
         header_flags, host = nvcc.with_paths_kept(header_flags), nvcc.for_host(host)
     # With -x, distcc's host would preprocess a C++ source a second time.
-    is_plain = unit.language == "c++" == LANGUAGES.get(os.path.splitext(unit.source)[1])
+    is_plain = unit.language == "c++" and unit.source.endswith((".cc", ".cpp", ".cxx"))
     kind = [] if is_plain else ["-x", "cu" if is_cuda else unit.language]
     return [*compiler.words, *header_flags, *host, *_flags(shop, unit), *kind, "-c", unit.source]
 
@@ -132,7 +146,7 @@ def command_for(
 def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str, rule: str) -> Outcome:
     compiler = shop.compilers[unit.language]
     argv = command_for(shop, unit, choice.flags(), choice.shown_folders())
-    argv += ["-MD", "-MT", depfile.TARGET, "-MF", rule, "-o", output]
+    argv += ["-MD", "-MT", depfile.TARGET, "-MF", rule, *compiler.listing_flags(rule), "-o", output]
     tuning = choice.tuning()
     if unit.language == "cuda" and shop.toolkit:
         # Otherwise nvcc puts a process id and random numbers in the object. sccache moves those files itself.

@@ -1,4 +1,4 @@
-"""The flags for a job. Pure: nothing here runs or reads anything."""
+"""The flags for a job. Nothing here starts a process."""
 
 from __future__ import annotations
 
@@ -11,7 +11,13 @@ from opkiln._host import python
 from opkiln._job import Job
 from opkiln._spec.exports import export_header
 from opkiln._toolchain import nvcc
-from opkiln._toolchain.flags import as_system, split_options, without_dependency_output
+from opkiln._toolchain.flags import (
+    as_system,
+    for_nvcc_or_its_host,
+    split_options,
+    with_responses,
+    without_dependency_output,
+)
 
 # The linker must hear of these too. -ffast-math is not among them: it would change the whole process.
 _ALSO_FOR_LINKING = (
@@ -44,11 +50,8 @@ class Plan:
             *self._job.framework.compile_flags(request, language),
         ]
         if language == "cuda":
-            given = tuple(
-                mark
-                for mark in ("-O", "-std")
-                if any(f.lstrip("-").startswith(mark[1:]) for f in request.cudaflags)
-            )
+            own = [flag.lstrip("-") for flag in for_nvcc_or_its_host(request.cudaflags)]
+            given = tuple(mark for mark in ("-O", "-std") if any(flag.startswith(mark[1:]) for flag in own))
             defaults = [flag for flag in defaults if not flag.startswith(given)]
         fixed = as_system(fixed_include_dirs(self._job))
         return [
@@ -133,7 +136,9 @@ class Plan:
         if request.tuned and not request.executable:
             # The library's own symbols win over equal names elsewhere in the process, such as libc's `step`.
             flags += ["-Wl,-Bsymbolic", f"-Wl,-soname,libopkiln-{request.name}-{SONAME_BLANK}.so"]
-        flags += dict.fromkeys(flag for flag in compiled_with if flag.startswith(_ALSO_FOR_LINKING))
+        flags += dict.fromkeys(
+            flag for flag in with_responses(compiled_with, request.root) if flag.startswith(_ALSO_FOR_LINKING)
+        )
         framework = job.framework.link_flags(request) if request.links_framework else []
         return [*flags, *objects, *self.own_link_flags(), *framework, *self._cuda_link_flags(), "-lm"]
 
@@ -146,7 +151,7 @@ class Plan:
         if job.dependencies:  # named even if no symbol is found there, so that a diagnosis looks there
             paths = [dependency.library.path for dependency in job.dependencies]
             flags += ["-Wl,--push-state,--no-as-needed", *paths, "-Wl,--pop-state"]
-        return [*flags, *(f"-l{name}" for name in request.libraries)]
+        return [*flags, *(f"-l{name}" for name in request.libraries), *request.last_ldflags]
 
     def _run_path(self, folder: str) -> str | None:
         request = self._request

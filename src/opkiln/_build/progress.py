@@ -9,6 +9,8 @@ import time
 from typing import Self
 
 from opkiln import _log
+from opkiln._frameworks import is_in_distributed_job
+from opkiln._threads import start_thread
 
 _MOMENT_SECONDS = 1.0
 _PLAIN_INTERVAL_SECONDS = 30.0
@@ -24,16 +26,17 @@ class Progress:
         self._shown = False
         self._said = activity if _log.shows_info() else None
         self._done = threading.Event()
-        self._ticker = threading.Thread(target=self._tick, name="opkiln-progress", daemon=True)
+        self._ticker: threading.Thread | None = None
 
     def __enter__(self) -> Self:
         _log.logger.info("%s", self.activity)
-        self._ticker.start()
+        self._ticker = start_thread(self._tick, "opkiln-progress")
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:
         self._done.set()
-        self._ticker.join()
+        if self._ticker:
+            self._ticker.join()
         if self._shown and self._terminal:
             _log.write("\r\x1b[K")
         if self._outcome and not failure:
@@ -46,6 +49,11 @@ class Progress:
         delay = _MOMENT_SECONDS
         while not self._done.wait(delay):
             self._shown = True
+            if is_in_distributed_job():
+                _log.warn_once(
+                    "a build inside a distributed job can outlast the timeout of the ranks that wait for this one. "
+                    "Call ext.load() on every rank before the process group starts, or run `opkiln build` first."
+                )
             if self._terminal:
                 line = f"opkiln: {self.activity} [{self._elapsed():.0f} s]"
                 _log.write(f"\r\x1b[K{line[: _columns() - 1]}")

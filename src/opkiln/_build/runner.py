@@ -10,12 +10,13 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from opkiln import _log
 from opkiln._errors import UnavailableError
-from opkiln._host import resources
+from opkiln._host import processes, resources
 from opkiln._settings import Settings
+from opkiln._threads import start_thread
 from opkiln._toolchain import launchers
 from opkiln._toolchain.commands import words_of
 
@@ -27,6 +28,11 @@ _STARVED = re.compile(
     r"|failed to map segment from shared object",
     re.M,
 )
+
+
+_NO_PROCESS = "cannot start a process: Resource temporarily unavailable"
+# A thread of ours, and a wrapper, a driver and a compiler or two.
+_TASKS_PER_JOB = 5
 
 
 class Abandoned(Exception):
@@ -44,6 +50,10 @@ class Outcome(NamedTuple):
         """Whether it was killed for want of memory."""
         killed = self.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
         return killed or (self.status != 0 and bool(_STARVED.search(self.output)))
+
+    @property
+    def lacked_processes(self) -> bool:
+        return self.status != 0 and processes.met_the_limit(self.output)
 
 
 class SharedSlots:
@@ -68,7 +78,11 @@ class SharedSlots:
 
 def job_count(settings: Settings, memory_each: int) -> int:
     """How many jobs fit on this machine."""
-    return settings.jobs or max(1, min(resources.cores(), resources.free_memory() // memory_each))
+    if settings.jobs:
+        return settings.jobs
+    cores = resources.cores()
+    by_tasks = resources.free_tasks(cores * _TASKS_PER_JOB) // _TASKS_PER_JOB
+    return max(1, min(cores, resources.free_memory() // memory_each, by_tasks))
 
 
 def compile_count(settings: Settings, memory_each: int, with_cuda: bool) -> int:
@@ -91,9 +105,18 @@ class Runner:
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
         self._changed = threading.Condition()
-        self._running: set[subprocess.Popen[bytes]] = set()
+        self._family = processes.Family()
+        self._running = 0
         self._exclusive = False
         self._stopped = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure:
+            self._stop()
+        self._family.release()
 
     def map(self, work: Callable[[_Item], _Result], items: Sequence[_Item], jobs: int) -> list[_Result]:
         """The first error, or Ctrl-C, ends all the work."""
@@ -103,8 +126,6 @@ class Runner:
         pending, results = iter(list(enumerate(items))), dict[int, _Result]()
         failures: list[BaseException] = []
 
-        finished = threading.Semaphore(0)
-
         def worker() -> None:
             try:
                 while not self._stopped and (taken := next(pending, None)):
@@ -112,20 +133,19 @@ class Runner:
             except BaseException as error:
                 failures.append(error)
                 self._stop()
-            finished.release()
 
-        running = 0
+        threads: list[threading.Thread] = []
         try:
-            for _ in range(min(jobs, len(items))):
-                threading.Thread(target=worker, name="opkiln").start()
-                running += 1
-            while running:
-                finished.acquire()
-                running -= 1
+            while len(threads) < min(jobs, len(items)) and (thread := start_thread(worker, "opkiln", None)):
+                threads.append(thread)
+            if not threads:
+                worker()
+            for thread in threads:
+                thread.join()
         except BaseException:
             self._stop()
-            for _ in range(running):
-                finished.acquire()
+            for thread in threads:
+                thread.join()
             raise
         if failures:
             raise min(failures, key=lambda error: isinstance(error, Abandoned))
@@ -137,15 +157,15 @@ class Runner:
         """`alone` waits until no other command runs, and holds the others back."""
         _log.detail(shlex.join(argv), self._verbose)
         with self._started(argv, cwd, environment, alone) as process:
-            output = os.fsdecode(process.communicate()[0])
+            output = os.fsdecode(process.communicate()[0]) if process else _NO_PROCESS
         if self._stopped:
             raise Abandoned
-        return Outcome(argv, cwd, process.returncode, output)
+        return Outcome(argv, cwd, process.returncode if process else 1, output)
 
     @contextlib.contextmanager
     def _started(
         self, argv: Sequence[str], cwd: str, environment: Mapping[str, str], alone: bool
-    ) -> Iterator[subprocess.Popen[bytes]]:
+    ) -> Iterator[subprocess.Popen[bytes] | None]:
         process = None
         with self._changed:
             self._changed.wait_for(lambda: not self._exclusive)
@@ -155,53 +175,34 @@ class Runner:
                 self._changed.wait_for(lambda: not self._running if alone else not self._exclusive)
                 if self._stopped:
                     raise Abandoned
-                process = _start(argv, cwd, environment)
-                self._running.add(process)
+                self._family.guard()
+                process = _start(argv, cwd, {**environment, **self._family.variables})
+                self._running += bool(process)
             yield process
         finally:
             if process:
                 with process:
-                    _kill_tree(process)
+                    if process.poll() is None:  # interrupted
+                        self._stop()
             with self._changed:
-                self._running.discard(process)
+                self._running -= bool(process)
                 self._exclusive = self._exclusive and not alone
                 self._changed.notify_all()
 
     def _stop(self) -> None:
         with self._changed:
             self._stopped = True
-            for process in self._running:
-                _kill_tree(process)
+            self._family.kill()
 
 
-def _start(argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    # It stays in our process group, so that what stops or kills the job reaches the compiler too.
+def _start(argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
+    """Returns None at the limit of processes."""
     try:
-        return subprocess.Popen(
-            argv,
-            cwd=cwd,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+        # It stays in our process group, so that what stops or kills the job reaches the compiler too.
+        return processes.start(
+            argv, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
+    except BlockingIOError:
+        return None
     except OSError as error:
         raise UnavailableError(f"cannot run {argv[0]} in {cwd}: {error.strerror}.") from error
-
-
-def _kill_tree(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is not None:
-        return
-    import psutil
-
-    # Each is frozen before its children are listed, so that none can start another unseen.
-    family = []
-    with contextlib.suppress(psutil.Error):
-        family.append(psutil.Process(process.pid))
-    for member in family:
-        with contextlib.suppress(psutil.Error):
-            member.suspend()
-            family += member.children()
-    for member in family:
-        with contextlib.suppress(psutil.Error):
-            member.kill()

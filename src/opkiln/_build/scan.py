@@ -6,18 +6,20 @@ if a #define spells the name out.
 
 from __future__ import annotations
 
-import functools
+import io
 import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from opkiln._cache import digest
 from opkiln._host.search import located
+from opkiln._records import cached_property
 
 _COMMENT_OR_LITERAL = re.compile(
-    r"""(?P<include>\#[ \t]*include[ \t]*<[^>\n]*>)|//[^\n]*|/\*.*?\*/
-        |\b(?:u8|[uUL])?R"(?P<mark>[^\s()\\]*)\(.*?\)(?P=mark)"
-        |(?P<literal>"(?:\\.|[^"\\\n])*"|(?<!\w)'(?:\\.|[^'\\\n])*')""",
+    r"""(?P<include>\#[ \t]*include[ \t]*<[^>\n]*>)|//[^\n]*|/\*.*?(?:\*/|\Z)
+        |\b(?:u8|[uUL])?R"(?P<mark>[^\s()\\]{0,16})\(.*?(?:\)(?P=mark)"|\Z)
+        |(?P<literal>"(?:\\.|[^"\\\n]++)*+"?|(?<!\w)'(?:\\.|[^'\\\n]++)*+'?)""",
     re.S | re.X,
 )
 _STATEMENT = re.compile(r"^[ \t]*(?:#[ \t]*(\w*)[ \t]*(.*)|\S)", re.M)
@@ -33,18 +35,23 @@ class Statement(NamedTuple):
     text: str
 
 
+_CODE = Statement("", "")
+
+
 class File:
     def __init__(self, text: str) -> None:
         self._code = without_comments(text)
-        self.statements = [
-            Statement(match[1] or "", (match[2] or "").strip()) for match in _STATEMENT.finditer(self._code)
-        ]
+        self.statements: list[Statement] = []
+        for match in _STATEMENT.finditer(self._code):
+            if match[1] or self.statements[-1:] != [_CODE]:  # a table of data may have a million lines
+                self.statements.append(Statement(match[1] or "", (match[2] or "").strip()))
 
-    @functools.cached_property
+    @cached_property
     def names(self) -> frozenset[str]:
         """Identifiers, whole with their qualifiers, and "namespace x" for each that is opened or used."""
         code = re.sub(r'(?m)^(?![ \t]*#[ \t]*include).*".*$', _without_strings, self._code)
-        names = _NAME.findall(re.sub(r"\s*::\s*", "::", code) if re.search(r"\s::|::\s", code) else code)
+        joined = "::".join(map(str.strip, code.split("::")))
+        names = {match[0] for match in _NAME.finditer(joined)}
         opened = [name.split()[1] for name in names if " " in name]
         return frozenset((*names, *opened))
 
@@ -52,6 +59,11 @@ class File:
         """The names in its conditions, its own include guard aside."""
         conditions = [text for directive, text in self.statements if directive in CONDITIONS]
         return set(WORD.findall(" ".join(conditions))) - {self.guard()}
+
+    def macro_texts(self) -> list[tuple[str, list[str]]]:
+        """Returns each macro that it defines, with the names in its text."""
+        definitions = (WORD.findall(text) for directive, text in self.statements if directive == "define")
+        return [(words[0], words[1:]) for words in definitions if words]
 
     def defined_macros(self) -> list[str]:
         return [
@@ -79,8 +91,7 @@ class Scanner:
     def file(self, path: str) -> File:
         if path not in self._files:
             try:
-                with open(path, encoding="utf-8-sig", errors="replace") as file:
-                    self._files[path] = File(file.read())
+                self._files[path] = digest.parsed(path, _file_of)
             except OSError:
                 return File("")
         return self._files[path]
@@ -115,6 +126,10 @@ class Scanner:
         ]
 
 
+def _file_of(data: bytes) -> File:
+    return File(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read())
+
+
 def without_comments(text: str) -> str:
     return _COMMENT_OR_LITERAL.sub(lambda m: m["include"] or m["literal"] or " ", text.replace("\\\n", ""))
 
@@ -125,4 +140,4 @@ def header_name(text: str) -> str | None:
 
 
 def _without_strings(line: re.Match[str]) -> str:
-    return re.sub(r'"(?:\\.|[^"\\])*"', " ", line[0])
+    return re.sub(r'"(?:\\.|[^"\\]++)*+"?', " ", line[0])

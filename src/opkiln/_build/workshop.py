@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -16,9 +16,9 @@ from opkiln._cache import digest
 from opkiln._cache.anchors import is_within_any
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.observe import Observer, no_inputs
-from opkiln._cache.pins import pin
+from opkiln._cache.pins import Pin
 from opkiln._cache.publish import add_artifact, work_folder
-from opkiln._cache.store import Store
+from opkiln._cache.store import ARTIFACT_KINDS, Store
 from opkiln._errors import BuildError, UnavailableError
 from opkiln._job import Job
 from opkiln._log import warn_once
@@ -34,17 +34,20 @@ _SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/bin/../li
 @contextlib.contextmanager
 def open_workshop(job: Job, store: Store, force: bool = False) -> Iterator[Workshop]:
     require_tools(job)
-    with work_folder(store) as work, contextlib.ExitStack() as pins:
-        for dependency in job.dependencies:
-            pins.enter_context(pin(dependency.library.path))
-        yield Workshop(job, store, work, pins, force)
+    with work_folder(store) as work, Runner(job.settings.verbose) as runner:
+        try:
+            yield Workshop(job, store, work, runner, force)
+        except BuildError:
+            os.stat(work)  # if the cache was deleted under the compiler, that is the error
+            raise
 
 
 class Workshop:
-    def __init__(self, job: Job, store: Store, work: str, pins: contextlib.ExitStack, force: bool) -> None:
-        self.job, self.store, self.work, self._pins, self.force = job, store, work, pins, force
+    def __init__(self, job: Job, store: Store, work: str, runner: Runner, force: bool) -> None:
+        self.job, self.store, self.work, self.runner, self.force = job, store, work, runner, force
+        self._pins: list[Pin] = []
+        self._folder_numbers = itertools.count()
         self.root = job.request.root
-        self.runner = Runner(job.settings.verbose)
         self.environment = child_environment(self.root, work) | (
             {"CCACHE_RECACHE": "1", "SCCACHE_RECACHE": "1"} if force else {}
         )
@@ -76,7 +79,7 @@ class Workshop:
         self.fixed = [
             *filter(None, [job.framework.folder]),
             *plan.fixed_include_dirs(job),
-            store.top,
+            *map(store.path, (*ARTIFACT_KINDS, "trees", "tmp")),
             _PACKAGE,
         ]
         self.fixed += [os.path.dirname(dependency.library.path) for dependency in job.dependencies]
@@ -84,18 +87,17 @@ class Workshop:
 
     def folder(self) -> str:
         """A new folder for one step."""
-        return tempfile.mkdtemp(dir=self.work)
+        os.mkdir(folder := f"{self.work}/{next(self._folder_numbers)}")
+        return folder
 
     def keep_texts(self, texts: Mapping[str, str]) -> str:
         """Writes files into a folder of the store, where the file that an error names can still be opened."""
         paths = [Path(self.folder(), name) for name in texts]
         for path in paths:
             path.write_text(texts[path.name], encoding="utf-8", errors="surrogateescape")
-        folder = self.store.path(
-            add_artifact(self.store, "texts", self.job.request.name, list(map(str, paths)))[0]
-        )
-        self._pins.enter_context(pin(os.path.join(folder, paths[0].name)))
-        return folder
+        artifact = add_artifact(self.store, "texts", self.job.request.name, list(map(str, paths)))
+        self._pins.append(artifact.pin)
+        return self.store.path(artifact.name)
 
     def name_of(self, source: str) -> str:
         """The same wherever the project and the cache are."""
@@ -114,16 +116,21 @@ class Workshop:
     def run(self, argv: Sequence[str], tuning: Sequence[str] = (), extra: Mapping[str, str] = {}) -> Outcome:
         """`tuning` and `extra` trade memory for time, so a second try goes without them."""
         outcome = self.runner.run([*argv, *tuning], self.root, {**self.environment, **extra})
-        if outcome.starved:
-            warn_once(
-                f"a compiler for {self.job.request.name!r} was killed for memory; trying it again alone"
-            )
+        if outcome.starved or outcome.lacked_processes:
+            cause = "was killed for memory" if outcome.starved else "met the limit of processes"
+            warn_once(f"a compiler for {self.job.request.name!r} {cause}; trying it again alone")
             outcome = self.runner.run(argv, self.root, self.environment, alone=True)
         return outcome
 
     def error(self, step: str, outcome: Outcome, verdicts: str = "") -> BuildError:
         return diagnostics.build_error(
-            self.job.request.name, step, outcome, self.store, self.is_own, verdicts
+            self.job.request.name,
+            step,
+            outcome,
+            self.store,
+            self.is_own,
+            verdicts,
+            has_cuda=bool(self.toolkit),
         )
 
     def programs_as_inputs(self, drivers: Mapping[str, str], tools: Mapping[str, str]) -> Inputs:
@@ -172,7 +179,12 @@ class Workshop:
 
 
 def scanner_for(job: Job) -> Scanner:
-    words = [word for language in job.commands for word in plan.Plan(job).own_flags(language)]
+    given = (
+        word
+        for language, command in job.commands.items()
+        for word in (*command.arguments, *plan.Plan(job).own_flags(language))
+    )
+    words = flags.with_responses(given, job.request.root)
     folders = [*flags.values_of(words, flags.INCLUDE_OPTIONS), *job.search_variables.get("CPATH", ())]
     fixed = plan.fixed_include_dirs(job)
     paths = dict.fromkeys(map(job.request.path, folders))

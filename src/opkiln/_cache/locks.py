@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from opkiln._cache.store import Store
+from opkiln._forks import holding_forks
+from opkiln._threads import is_elsewhere, start_thread
 
 HEARTBEAT_SECONDS = 2.0
 # A holder that is stopped, or whose host is cut off, keeps its lock but not its heartbeat.
@@ -19,6 +21,8 @@ PATIENCE_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 
 _open_locks: set[int] = set()
+_held: dict[str, int] = {}
+"""The thread that holds each lock of this process, by path."""
 
 
 class BuildLock:
@@ -33,6 +37,9 @@ class BuildLock:
         self._mode = store.mode() & 0o666
         self._descriptor = -1
         self._held = False
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self.is_nested = _held.get(self._path) == self._thread
+        """Whether this very thread has it, in a build that a signal handler has interrupted."""
         self._done = threading.Event()
 
     def __enter__(self) -> Self:
@@ -40,17 +47,23 @@ class BuildLock:
 
     def __exit__(self, *error: object) -> None:
         self._done.set()
+        if self._process != os.getpid():
+            return
         if self._held:
+            _held.pop(self._path, None)
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
         self._close()
 
     def acquire(self) -> bool:
         """False if another process is building. Where locks do not work, everyone builds."""
+        if self.is_nested:
+            return True
         while True:
             try:
-                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, self._mode)
-                _open_locks.add(self._descriptor)
+                with holding_forks():
+                    self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, self._mode)
+                    _open_locks.add(self._descriptor)
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
@@ -61,11 +74,11 @@ class BuildLock:
                 if os.path.samestat(os.fstat(self._descriptor), os.stat(self._path)):
                     break
             self._close()
-        self._held = True
+        self._held, _held[self._path] = True, self._thread
         with contextlib.suppress(OSError):
             os.fchmod(self._descriptor, self._mode)
         self.leave_word({"holder": f"process {os.getpid()} on {os.uname().nodename}"})
-        threading.Thread(target=self._beat, name="opkiln-lock", daemon=True).start()
+        start_thread(self._beat, "opkiln-lock")
         return True
 
     def leave_word(self, word: dict[str, Any]) -> None:
@@ -99,18 +112,22 @@ class BuildLock:
 
     def _beat(self) -> None:
         while not self._done.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):
-                os.utime(self._path)
+            # A builder that the program has turned to other work may be waiting for its own waiters.
+            if not is_elsewhere(self._thread):
+                with contextlib.suppress(OSError):
+                    os.utime(self._path)
 
     def _close(self) -> None:
         if self._descriptor in _open_locks:
-            _open_locks.discard(self._descriptor)
-            os.close(self._descriptor)
+            with holding_forks():
+                _open_locks.discard(self._descriptor)
+                os.close(self._descriptor)
         self._descriptor = -1
 
 
 def _drop_inherited_locks() -> None:
     # A forked child shares its parent's locks, and would hold them past the parent's death.
+    _held.clear()
     while _open_locks:
         os.close(_open_locks.pop())
 

@@ -8,18 +8,16 @@ import os
 import re
 import time
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from opkiln._cache import digest
 from opkiln._cache.anchors import Anchors, is_within_any
 from opkiln._cache.inputs import Facts, Inputs, answer_to, no_facts
+from opkiln._cache.mentions import mentions_in, mentions_of
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
-_PROBE = re.compile(rb'__has_(?:include|include_next|embed)\s*\(\s*(?:[<"]([^>"\n]+)[>"])?')
-_EMBEDS = re.compile(rb'\.incbin\b|\.include\s*\\"')
-# Whatever could be a file's name, in quotes, in escaped quotes or in angle brackets.
-_LITERAL = re.compile(r'(?=[<"]([^<>"\\\n]{1,255})(?:[>"]|\\"))')
-
+_REDUNDANT = re.compile(r"/(?:\.?/)+")
+_LARGEST_ASSEMBLY = 2**22
 Tree = dict[str, "Tree"]
 
 
@@ -67,24 +65,45 @@ class Observer:
     ) -> None:
         """A miss is whatever would make the compiler read another file, so note where it looked in vain."""
         tracked = [path for path in (source, *headers) if not self._is_fixed(path)]
-        own = [path for path in (source, *tracked) if not self._is_system(path)]
+        own = dict.fromkeys(path for path in (source, *tracked) if not self._is_system(path))
         names = names_under(search, headers)
         own_folders = list(dict.fromkeys(os.path.dirname(path) for path in own))
         names |= names_under(own_folders, [path for path in tracked if path != source])
         self.read(tracked)
-        mentions = [_mentions(path, thorough=path in own) for path in dict.fromkeys((source, *tracked))]
+        mentions = [mentions_of(path, is_own=path in own) for path in dict.fromkeys((source, *tracked))]
+        mentions += map(mentions_in, defines)
         # A macro may carry a file's name to __has_include or .incbin, so then every name in the project counts.
-        literals = {name for found in mentions for name in found.literals}.union(*map(_literals_in, defines))
-        names.update(*(literals if found.probes_by_macro else found.probed for found in mentions))
+        literals = {name for found in mentions for name in found.literals}
+        names.update(*(found.probed for found in mentions))
+        if any(found.probes_by_macro for found in mentions):
+            names |= literals
         if any(found.embeds for found in mentions):
-            self.read(
-                filter(
-                    os.path.isfile, (os.path.join(top, name) for name in literals for top in (cwd, *search))
-                )
-            )
+            self._read_embedded(literals, (cwd, *search))
+
         if any(name[0] == "/" and self._anchors.abstract(name).startswith("<root>") for name in literals):
             self.inputs["root"] = self._anchors.folders["root"]
         self.sought([*own_folders, *search], names)
+
+    def _read_embedded(self, names: Collection[str], folders: Sequence[str]) -> None:
+        """A file that the assembler includes may name more."""
+        pending, seen = list(names), set(names)
+        for name in pending:
+            for path in filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)):
+                self.read([path])
+                if (
+                    os.path.getsize(path) < _LARGEST_ASSEMBLY
+                    and (found := mentions_of(path, is_own=True)).embeds
+                ):
+                    pending += set(found.literals) - seen
+                    seen.update(found.literals)
+
+    def versions(self) -> dict[str, frozenset[str]]:
+        """Returns the digests that each file may have had as it was read. An empty one stands for any."""
+        versions = versions_in(self.inputs)
+        for path in self.unsettled:
+            if (name := self._anchors.abstract(path)) in versions:
+                versions[name] |= {self._before.get(path, (0, ""))[1]}
+        return versions
 
     def read(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -156,6 +175,11 @@ def no_inputs() -> Inputs:
     return {"project": no_facts(), "toolchain": no_facts(), "drivers": [], "queries": {}, "root": None}
 
 
+def versions_in(inputs: Inputs) -> dict[str, frozenset[str]]:
+    files = inputs["project"]["files"] | inputs["toolchain"]["files"]
+    return {name: frozenset([content]) for name, (content, _) in files.items() if content}
+
+
 def merge(parts: Iterable[Inputs]) -> Inputs | None:
     """None if two parts saw different content in one file."""
     whole = no_inputs()
@@ -177,8 +201,18 @@ def merge(parts: Iterable[Inputs]) -> Inputs | None:
 
 def names_under(folders: Iterable[str], paths: Iterable[str]) -> set[str]:
     """Every spelling by which an #include could have reached one of `paths`."""
-    prefixes = [folder.rstrip("/") + "/" for folder in folders]
-    return {path[len(prefix) :] for path in paths for prefix in prefixes if path.startswith(prefix)}
+    prefixes = {
+        _REDUNDANT.sub("/", f"{spelling}/")
+        for folder in folders
+        for spelling in (folder, os.path.normpath(folder))
+    }
+    names = set()
+    for path in (_REDUNDANT.sub("/", path) for path in paths):
+        end = 0
+        while end := path.find("/", end) + 1:
+            if path[:end] in prefixes:
+                names.add(path[end:])
+    return names
 
 
 def _add_absent(facts: Facts, folder: str, known: list[Any]) -> None:
@@ -193,30 +227,3 @@ def _tree_of(name: str, tree: Tree) -> Tree:
         if part not in ("", "."):
             node = node.setdefault(part, {})
     return tree
-
-
-class _Mentions(NamedTuple):
-    """What no dependency file lists."""
-
-    probed: set[str]
-    probes_by_macro: bool = False
-    embeds: bool = False
-    literals: Collection[str] = ()
-
-
-def _mentions(path: str, thorough: bool) -> _Mentions:
-    try:
-        with open(path, "rb") as file:
-            text = file.read()
-    except OSError:
-        return _Mentions(set())
-    probes = _PROBE.findall(text) if b"__has_" in text else []
-    probed = {os.fsdecode(name) for name in probes if name}
-    if not thorough:
-        return _Mentions(probed)
-    literals = {*probed, *_literals_in(os.fsdecode(text))}
-    return _Mentions(probed, not all(probes), bool(_EMBEDS.search(text)), literals)
-
-
-def _literals_in(text: str) -> list[str]:
-    return [name for name in _LITERAL.findall(text) if "\0" not in name]

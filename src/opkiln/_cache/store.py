@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from opkiln._cache import digest
 from opkiln._cache.anchors import Anchors
@@ -15,7 +16,12 @@ from opkiln._cache.inputs import Checker, Facts, Inputs
 from opkiln._records import TypedDict
 
 LAYOUT = "v1"
+ARTIFACT_KINDS = ("libraries", "objects", "headers", "texts")
 RESULTS_PER_KEY = 16
+LOST_RACE = (errno.ENOENT, errno.ESTALE, errno.EEXIST, errno.ENOTEMPTY)
+"""The errors of a writer whose folder another process has just removed or made, or which NFS does not show yet."""
+_PAUSES_SECONDS = (0, 0, 0.01, 0.05, 0.2, 0.5, 1, 2, 2)
+_T = TypeVar("_T")
 # Use is recorded this coarsely so that a thousand ranks do not all write to one shared file.
 _USE_RESOLUTION_SECONDS = 1
 
@@ -83,9 +89,20 @@ class Store:
             if parts:
                 self.make_folder(*parts[:-1])
             with contextlib.suppress(FileExistsError):
-                os.mkdir(path, self.mode())
-                os.chmod(path, self.mode())
+                self.retrying(lambda: os.mkdir(path, self.mode()), (errno.ENOENT, errno.ESTALE))
+                self.retrying(lambda: os.chmod(path, self.mode()))
         return path
+
+    def retrying(self, write: Callable[[], _T], errors: tuple[int, ...] = LOST_RACE) -> _T:
+        """Tries `write` again, for some seconds, while it loses races."""
+        for pause in _PAUSES_SECONDS:
+            try:
+                return write()
+            except OSError as error:
+                if error.errno not in errors or not os.path.isdir(self.folder):
+                    raise
+            time.sleep(pause)
+        return write()
 
     def mode(self) -> int:
         mode = os.stat(self.folder).st_mode
@@ -94,7 +111,10 @@ class Store:
 
     def write_file(self, kind: str, name: str, data: bytes) -> str:
         """Readers see all of the file or none of it."""
-        path = os.path.join(self.make_folder(kind), name)
+        return self.retrying(lambda: self._write_file(kind, name, data))
+
+    def _write_file(self, kind: str, name: str, data: bytes) -> str:
+        path = os.path.join(self.make_folder(*filter(None, kind.split("/"))), name)
         partial = os.path.join(self.make_folder("tmp"), os.urandom(digest.LENGTH // 2).hex())
         try:
             with open(partial, "xb") as file:
@@ -123,6 +143,15 @@ class Store:
         texts = (json.dumps(value, separators=(",", ":")) for value in values)
         lines = (f"{digest.of_bytes((key + text).encode())} {text}\n" for text in texts)
         self.write_file(kind, key, "".join(lines).encode())
+
+
+def is_of_a_cache(path: str) -> bool:
+    """Whether a path leads through a store, as a project's patterns do when a cache lies inside it."""
+    parts = path.split("/")
+    return any(
+        layout == LAYOUT and kind in (*ARTIFACT_KINDS, "trees", "tmp") and len(name) == digest.LENGTH
+        for layout, kind, name in zip(parts, parts[1:], parts[2:], strict=False)
+    )
 
 
 def _content(result: Result) -> object:

@@ -12,11 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opkiln._cache import digest
-from opkiln._cache.pins import is_pinned
+from opkiln._cache.pins import unless_pinned
 from opkiln._cache.publish import CONTENTS, TALLY, WORK_PIN
-from opkiln._cache.store import Store
+from opkiln._cache.store import ARTIFACT_KINDS, Store
 
-ARTIFACT_KINDS = ("libraries", "objects", "headers", "texts")
 _FILE_KINDS = ("manifests", "notes", "orders", "logs")
 _TREE_KINDS = ("trees",)
 _OUR_NAME = re.compile(rf"[0-9a-f]{{{digest.LENGTH}}}(\.log)?")
@@ -60,7 +59,7 @@ def prune(store: Store, limit: int, since: float = float("inf")) -> list[Entry]:
     goal = limit * _FILL_AFTER_PRUNING if total > limit else limit
     removed = []
     for entry in found:
-        if (total > goal or not limit) and entry.used < since and not _in_use(entry) and remove(entry):
+        if (total > goal or not limit) and entry.used < since and _remove_unless_in_use(store, entry):
             total -= entry.size
             removed.append(entry)
     with contextlib.suppress(OSError):
@@ -73,32 +72,36 @@ def sweep(store: Store) -> None:
     for path in (*_ours(store, "tmp"), *_ours(store, "locks")):
         with contextlib.suppress(OSError):
             is_folder = os.path.isdir(path)
-            pinned = is_pinned(os.path.join(path, WORK_PIN) if is_folder else path)
-            # A lock on a network file system may not reach the host that holds it.
-            certain = pinned is False and (not is_folder or _was_made_here(path))
-            grace = _UNPINNED_GRACE_SECONDS if certain else _NO_LOCKS_GRACE_SECONDS
-            if not pinned and time.time() - os.stat(path).st_mtime > grace:
-                shutil.rmtree(path) if is_folder else os.unlink(path)
+            age = time.time() - os.stat(path).st_mtime
+            if age <= _UNPINNED_GRACE_SECONDS:
+                continue
+            with unless_pinned([os.path.join(path, WORK_PIN) if is_folder else path]) as is_free:
+                # A lock on a network file system may not reach the host that holds it.
+                is_certain = is_free and (not is_folder or _was_made_here(path))
+                if is_certain or (is_free is not False and age > _NO_LOCKS_GRACE_SECONDS):
+                    shutil.rmtree(path) if is_folder else os.unlink(path)
 
 
 def damaged(store: Store) -> Iterator[Entry]:
     for entry in entries(store):
-        if not _is_whole(store, entry):
+        # One that a pruner has taken away meanwhile, and a build put back, is no damage.
+        if not _is_whole(store, entry) and os.path.exists(entry.path) and not _is_whole(store, entry):
             yield entry
 
 
-def remove(entry: Entry) -> bool:
+def remove(store: Store, entry: Entry) -> bool:
     try:
         if entry.kind in _FILE_KINDS:
             os.unlink(entry.path)
-        elif entry.kind in _TREE_KINDS:
-            shutil.rmtree(entry.path)
-        else:
+        elif entry.kind in _TREE_KINDS or {*os.listdir(entry.path)} <= {*entry.files, CONTENTS}:
+            # It goes in one step, so that no one finds half of it.
+            aside = os.path.join(store.make_folder("tmp"), os.urandom(digest.LENGTH // 2).hex())
+            os.rename(entry.path, aside)
+            shutil.rmtree(aside, ignore_errors=True)
+        else:  # it holds a stranger's file
             for name in (*entry.files, CONTENTS):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(os.path.join(entry.path, name))
-            with contextlib.suppress(OSError):  # it holds a stranger's file
-                os.rmdir(entry.path)
     except OSError:
         return False
     return True
@@ -139,9 +142,10 @@ def _entry(kind: str, path: str) -> Entry:
     return Entry(kind, path, label, size, found.st_mtime, digests)
 
 
-def _in_use(entry: Entry) -> bool:
+def _remove_unless_in_use(store: Store, entry: Entry) -> bool:
     names = [WORK_PIN] if entry.kind in _TREE_KINDS else entry.files
-    return any(is_pinned(os.path.join(entry.path, name)) for name in names)
+    with unless_pinned(os.path.join(entry.path, name) for name in names) as is_free:
+        return is_free is not False and remove(store, entry)
 
 
 def _was_made_here(folder: str) -> bool:

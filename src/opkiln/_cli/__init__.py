@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -28,7 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return run.run(words[1:])
         arguments = make_parser().parse_args(words)
         return int(arguments.execute(arguments))
-    except OpkilnError as error:
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (OpkilnError, OSError) as error:
         print(f"opkiln: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

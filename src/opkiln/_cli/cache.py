@@ -80,9 +80,11 @@ def _prune(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    damaged = [entry for store in _stores() for entry in upkeep.damaged(store)]
-    lines = [
-        f"damaged, {'removed' if upkeep.remove(e) else 'not removable'}: {e.path} {e.label}" for e in damaged
-    ]
+    damaged, lines = [], []
+    for store in _stores():
+        for entry in upkeep.damaged(store):
+            damaged.append(entry)
+            outcome = "removed" if upkeep.remove(store, entry) else "not removable"
+            lines.append(f"damaged, {outcome}: {entry.path} {entry.label}")
     report(arguments, {"damaged": _described(damaged)}, lines or ["every entry is whole"])
     return 1 if damaged else 0

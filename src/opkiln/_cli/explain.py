@@ -33,7 +33,7 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 def _explain(request: Request) -> dict[str, Any]:
     from opkiln._resolve import reasons
-    from opkiln._resolve.status import peek, status_of
+    from opkiln._resolve.status import forecast, status_of
 
     status = status_of(request)
     entry = {
@@ -43,7 +43,7 @@ def _explain(request: Request) -> dict[str, Any]:
         "reasons": status.reasons,
     }
     try:
-        job, found = peek(request, read_settings())
+        _, job, found = forecast(request, read_settings())[-1]
     except OpkilnError:
         job = found = None
     unbuilt = [

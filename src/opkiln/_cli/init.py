@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkiln._errors import DeclarationError
+from opkiln._errors import DeclarationError, absolute
 from opkiln._frameworks import adapter_for
 from opkiln._spec.request import FRAMEWORKS
 
@@ -35,7 +35,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    folder, framework = arguments.folder, arguments.framework
+    folder, framework = Path(absolute(str(arguments.folder))), arguments.framework
     package = re.sub(r"[\s._-]+", "_", folder.resolve().name.lower()).strip("_")
     if not re.fullmatch(r"[a-z]\w*", package, re.A) or keyword.iskeyword(package):
         raise DeclarationError(

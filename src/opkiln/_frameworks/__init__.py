@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 
 from opkiln._frameworks.base import Framework
 
@@ -15,3 +16,9 @@ def find_framework(name: str) -> Framework:
 def adapter_for(name: str) -> type[Framework]:
     adapter: type[Framework] = importlib.import_module(f"{__name__}.{name}").Adapter
     return adapter
+
+
+def is_in_distributed_job() -> bool:
+    """Whether a framework of this process has joined a group of processes."""
+    modules = (sys.modules.get(f"{name}.distributed") for name in ("torch", "jax", "paddle"))
+    return any(getattr(module, "is_initialized", bool)() for module in modules)

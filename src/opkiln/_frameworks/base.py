@@ -71,6 +71,9 @@ class Framework:
     compile_memory = 2**29
     """Bytes that one compile is expected to need."""
 
+    threads_source: str | None = None
+    """C++ that gives a library's OpenMP runtime, where that is not the framework's, the framework's thread count."""
+
     def _note_cuda(self, version: str) -> None:
         self.cuda_version, self.facts = version, {**self.facts, CUDA_FACT: version.partition(".")[0]}
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from opkiln._errors import LoadError
 from opkiln._frameworks.base import Framework, Opened, Setting
-from opkiln._host.linker import fatal_output, is_loaded, open_library
+from opkiln._host.linker import is_loaded, open_library
 from opkiln._variants import Library
 
 if TYPE_CHECKING:
@@ -25,14 +25,13 @@ class Adapter(Framework):
 
     def open(self, library: Library, setting: Setting) -> Opened:
         # One from elsewhere may belong to a framework after all, and register with it as it loads.
-        if (
-            library.record["contents"]["may_register"]
-            and not is_loaded(library.path)
-            and (words := fatal_output(library.path)) is not None
-        ):
-            raise LoadError(
-                f"loading it would abort the process: {words.strip()[:500]}\n"
-                "If it registers operators with a framework, declare that framework."
-            )
+        if library.record["contents"]["may_register"] and not is_loaded(library.path):
+            from opkiln._host.trial import abort_message
+
+            if (message := abort_message(library.path)) is not None:
+                raise LoadError(
+                    f"loading it would abort the process: {message.strip()[:500]}\n"
+                    "If it registers operators with a framework, declare that framework."
+                )
         hint = 'A function must not be static or hidden, and in C++ it must be extern "C".'
         return Opened(library.record["contents"]["functions"], open_library(library.path).__getitem__, hint)

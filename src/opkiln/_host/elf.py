@@ -10,8 +10,10 @@ import mmap
 import os
 import struct
 from collections.abc import Collection, Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Literal, NamedTuple, Self
+
+from opkiln._records import cached_property
 
 _SYMTAB, _STRTAB, _RELA, _DYNAMIC, _DYNSYM = 2, 3, 4, 6, 11
 _GNU_HASH, _VERDEF, _VERNEED, _VERSYM = 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 
-_REHEARSAL_SECONDS = 20
-_PR_SET_DUMPABLE = 4
+from opkiln._host import glibc
+
+
+class _LinkMap(ctypes.Structure):
+    """What a handle of dlopen points to."""
+
+    _fields_ = (
+        ("base", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("dynamic", ctypes.c_void_p),
+        ("next", ctypes.c_void_p),
+    )
 
 
 def open_library(path: str) -> ctypes.CDLL:
@@ -15,11 +27,15 @@ def open_library(path: str) -> ctypes.CDLL:
 
 
 def is_loaded(path: str) -> bool:
+    return loaded_as(path) is not None
+
+
+def loaded_as(name: str) -> str | None:
+    """Returns the file that this process has loaded, and would hand out, for a path or a needed name."""
     try:
-        ctypes.CDLL(path, os.RTLD_NOLOAD)
+        return os.fsdecode(_LinkMap.from_address(ctypes.CDLL(name, os.RTLD_NOLOAD)._handle).name)
     except OSError:
-        return False
-    return True
+        return None
 
 
 def is_replaced(path: str) -> bool:
@@ -39,33 +55,22 @@ def lacks_version(library: str, version: str, symbol: str) -> bool:
     return not lookup(ctypes.c_void_p(handle), symbol.encode(), version.encode())
 
 
-def fatal_output(path: str) -> str | None:
-    """Loads the library in a throwaway copy of this process; gives its last words if that kills it."""
-    import signal
-    import tempfile
+def loaded_libraries() -> list[str]:
+    """Returns their paths, in the order in which they were loaded."""
+    paths, address = [], ctypes.CDLL(None)._handle
+    while address:
+        entry = _LinkMap.from_address(address)
+        paths.append(os.fsdecode(entry.name or b""))
+        address = entry.next
+    return [path for path in paths if "/" in path]
 
-    # The C library's fork, since os.fork runs hooks that are meant for a child that lives on.
-    libc = ctypes.PyDLL(None)
-    name = os.fsencode(path)
-    with tempfile.TemporaryFile() as output:
-        child = libc.fork()
-        if child == 0:
-            try:
-                libc.prctl(_PR_SET_DUMPABLE, 0)  # leave no core file
-                for number in (signal.SIGALRM, signal.SIGABRT):
-                    libc.signal(number, None)
-                libc.alarm(_REHEARSAL_SECONDS)
-                os.dup2(output.fileno(), 1)
-                os.dup2(output.fileno(), 2)
-                libc.dlopen(name, os.RTLD_NOW)
-            finally:
-                os._exit(0)
-        if child < 0:
-            return None
-        try:
-            aborted: bool | None = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGABRT
-        except ChildProcessError:  # SIGCHLD is ignored: the child is gone by now, and so is its status
-            aborted = None
-        output.seek(0)
-        words = output.read().decode(errors="replace")
-        return words if aborted or (aborted is None and "terminat" in words) else None
+
+@contextlib.contextmanager
+def keeping_float_modes() -> Iterator[None]:
+    """A library that is linked with -ffast-math would flush subnormal numbers in all of this thread's code."""
+    libm, modes = ctypes.CDLL("libm.so.6" if glibc() else None), ctypes.create_string_buffer(256)
+    libm.fegetenv(modes)
+    try:
+        yield
+    finally:
+        libm.fesetenv(modes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +38,25 @@ def free_memory() -> int:
             prefix = "total_" if "total_inactive_file" in stat else ""
             cached = sum(int(stat.get(prefix + key, 0)) for key in ("inactive_file", "active_file"))
             limits.append(int(limit[0]) - int(used[0]) + cached)
+    return min(limits)
+
+
+def free_tasks(wanted: int) -> int:
+    """Returns how many more processes and threads may be started, up to `wanted`."""
+    limits = [wanted]
+    for group in _groups("pids"):
+        limit, used = _words(group / "pids.max"), _words(group / "pids.current")
+        if limit and used and limit[0].isdecimal():
+            limits.append(int(limit[0]) - int(used[0]))
+    allowed, user = resource.getrlimit(resource.RLIMIT_NPROC)[0], os.getuid()
+    on_machine = sum(int(word.partition("/")[2] or 0) for word in _words(Path("/proc/loadavg")))
+    if user and 0 <= allowed < on_machine + wanted:  # only then is the user's share worth counting
+        import psutil
+
+        found = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
+        limits.append(
+            allowed - sum(p["num_threads"] or 0 for p in found if p["uids"] and p["uids"].real == user)
+        )
     return min(limits)
 
 

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 # Raise this when the same request starts to give other commands, lean headers or support object.
 RECIPE_VERSION = 2
-_FLAG_FIELDS = ("cflags", "cxxflags", "cudaflags", "ldflags", "device_link_flags")
+_FLAG_FIELDS = ("cflags", "cxxflags", "cudaflags", "ldflags", "device_link_flags", "last_ldflags")
+# These count only when they are set, so that the keys of the first release stay as they were.
+_LATER_FIELDS = (*Request._fields[Request._fields.index("as_for_cpu") + 1 :], "revisions")
 _SYSTEM_FOLDERS = ("/usr", "/usr/local")
 _SYSTEM_SEARCH = ("/usr/include", "/usr/local/include", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib")
 
@@ -78,6 +80,7 @@ class Job:
             self.cuda = cuda.Cuda(request, self.framework)
             self.commands["cuda"] = self.cuda.command
         self.flag_variables = {variable: read_words(variable) for variable in commands.FLAG_VARIABLES}
+        self._require_distinct_flags()
         self.search_variables = {
             variable: os.environ[variable].split(":")
             for variable in commands.SEARCH_VARIABLES
@@ -101,6 +104,9 @@ class Job:
             command.program and not command.obstacle for command in self.commands.values()
         )
 
+    def is_for_this_cpu_only(self) -> bool:
+        return any("=native" in word for word in flags.with_responses(self._all_flags(), self.request.root))
+
     def has_device_code(self) -> bool:
         """CUDA may also be in only for its headers and runtime."""
         request = self.request
@@ -114,6 +120,34 @@ class Job:
 
     def abstract_flags(self, words: Iterable[str]) -> list[str]:
         return flags.with_paths_mapped(words, self.anchors.abstract)
+
+    def _require_distinct_flags(self) -> None:
+        request = self.request
+        for name in _FLAG_FIELDS if request.tuned else ():
+            if problem := flags.why_swallowed(getattr(request, name), request.root):
+                raise DeclarationError(f"extension {request.name!r}: field {name!r} {problem}")
+
+    def _revisions(self) -> list[str]:
+        """Names each change to the recipe that gives this request other commands than it once had."""
+        request, words = self.request, flags.with_responses(self._all_flags(), self.request.root)
+        plain = {*request.cflags, *request.cxxflags, *itertools.chain(*self.flag_variables.values())} & {
+            "-MMD"
+        }
+        hidden = [word for word in words if word not in plain]
+        cxx = self.commands.get("c++")
+        left_out = set(request.cudaflags if self.cuda else ()) - {
+            *flags.for_nvcc_or_its_host(request.cudaflags)
+        }
+        applies = {
+            "whole list of headers": flags.mentions_dependency_output(hidden),
+            "host's -O beside the device's": any(
+                flag.lstrip("-").startswith(("O", "std")) for flag in left_out
+            ),
+            "framework's count of threads": self.framework.threads_source is not None
+            and (request.openmp or "-fopenmp" in words)
+            and "clang" in os.path.realpath((cxx and cxx.program) or "/"),
+        }
+        return [name for name, does in applies.items() if does]
 
     def _all_flags(self) -> list[str]:
         request = self.request
@@ -212,7 +246,8 @@ class Job:
             description |= {name: abstract(os.environ[name]) for name in steering if "PARALLEL" not in name}
         if request.executable:
             description["run path"] = self.framework.folder
-        return description
+        description["revisions"] = self._revisions()
+        return {name: value for name, value in description.items() if value or name not in _LATER_FIELDS}
 
 
 def find_sources(request: Request) -> list[str]:

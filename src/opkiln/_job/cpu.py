@@ -19,19 +19,13 @@ def levels_for(request: Request, machine: str) -> list[str]:
 def for_each_level(request: Request) -> list[Request]:
     """One request for each library that some CPU would choose, of this extension or of one that it depends on."""
 
-    def declared(request: Request) -> list[list[str]]:
-        own = levels_for(request, _host.machine())
-        return [*([own] if own else []), *(levels for other in request.depends for levels in declared(other))]
-
-    def as_for(request: Request, level: str) -> Request:
-        return request._replace(
-            as_for_cpu=level, depends=tuple(as_for(other, level) for other in request.depends)
-        )
-
-    order, lists = list(CPU_LEVELS), declared(request)
+    order = list(CPU_LEVELS)
+    lists = [levels for each in request.with_dependencies() if (levels := levels_for(each, _host.machine()))]
     lowest = max((order.index(levels[0]) for levels in lists), default=0)
     return [
-        as_for(request, level) for level in order[lowest:] if any(level in levels for levels in lists)
+        request.replaced_throughout(as_for_cpu=level)
+        for level in order[lowest:]
+        if any(level in levels for levels in lists)
     ] or [request]
 
 

@@ -6,8 +6,24 @@ import glob
 import os
 from collections.abc import Callable
 
+from opkiln._cache.store import is_of_a_cache
 from opkiln._errors import DeclarationError, did_you_mean
-from opkiln._spec.request import Request
+from opkiln._log import warn_once
+from opkiln._spec.request import LANGUAGES, Request
+
+# A person would expect these to be compiled.
+_OTHER_SOURCES = (
+    ".s",
+    ".asm",
+    ".f",
+    ".f90",
+    ".hip",
+    ".m",
+    ".mm",
+    ".sycl",
+    ".cppm",
+    *map(str.lower, LANGUAGES),
+)
 
 
 def expand(request: Request, declared: str, what: str, wanted: Callable[[str], bool]) -> list[str]:
@@ -16,7 +32,12 @@ def expand(request: Request, declared: str, what: str, wanted: Callable[[str], b
     pattern = declared.removeprefix(root).removeprefix("./")
     if request.tuned and any(mark in pattern for mark in "*?["):
         matches = map(request.path, sorted(glob.glob(pattern, root_dir=root, recursive=True)))
-        if paths := [path for path in matches if wanted(path) and os.path.isfile(path)]:
+        found = [
+            path for path in matches if os.path.isfile(path) and not is_of_a_cache(path.removeprefix(root))
+        ]
+        for path in (path for path in found if not wanted(path) and path.lower().endswith(_OTHER_SOURCES)):
+            warn_once(f"extension {request.name!r}: {declared!r} matches {path}, which is not compiled.")
+        if paths := list(filter(wanted, found)):
             return paths
         raise DeclarationError(
             f"extension {request.name!r}: the pattern {declared!r} matches no {what} in {request.root}. "

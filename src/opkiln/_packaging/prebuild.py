@@ -60,13 +60,13 @@ def _flag_variables() -> str:
 
 
 def _for_wheel(request: Request) -> Request:
-    for dependency in request.depends:
+    for dependency in request.with_dependencies()[:-1]:
         if len(levels_for(dependency, _host.machine())) > 1:
             raise DeclarationError(
                 f"{request.name!r} is linked to one build of {dependency.name!r}, which has several 'cpu_variants'. "
                 "Keep one level there, or choose among them inside that library."
             )
-    return request._replace(for_wheel=True, depends=tuple(map(_for_wheel, request.depends)))
+    return request.replaced_throughout(for_wheel=True)
 
 
 def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], into: Path) -> None:

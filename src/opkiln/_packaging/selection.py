@@ -25,9 +25,10 @@ class Selection:
     def wants(self, request: Request) -> bool:
         if self._named or self.nothing:
             return request.name in self._named
-        needs_none = adapter_for(request.framework).distribution is None
-        is_chosen = self.frameworks is None or needs_none or request.framework in self.frameworks
-        return is_chosen and all(map(self.wants, request.depends))
+        needed = {
+            each.framework for each in request.with_dependencies() if adapter_for(each.framework).distribution
+        }
+        return self.frameworks is None or needed <= self.frameworks.keys()
 
     def insists(self) -> bool:
         """Whether failing to build a wanted extension fails the wheel."""

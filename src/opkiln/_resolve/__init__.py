@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opkiln._frameworks.base import Framework
+from opkiln._graph import walk
 from opkiln._job import Dependency, Job
 from opkiln._log import detail
 from opkiln._records import NamedTuple
@@ -21,12 +22,28 @@ class Resolved(NamedTuple):
     dependencies: Sequence[Resolved] = ()
 
 
-def resolve(request: Request, settings: Settings, force: bool = False) -> Resolved:
+Known = dict[int, Resolved]
+"""What one load has resolved so far, by the identity of each request."""
+
+
+def resolve(
+    request: Request, settings: Settings, force: bool = False, known: Known | None = None
+) -> Resolved:
+    known = {} if known is None else known
+    for each in request.with_dependencies():
+        if id(each) not in known:
+            dependencies = [known[id(other)] for other in each.depends]
+            known[id(each)] = _resolve_one(each, settings, dependencies, force and each is request)
+    return known[id(request)]
+
+
+def _resolve_one(
+    request: Request, settings: Settings, dependencies: Sequence[Resolved], force: bool
+) -> Resolved:
     if request.library:
         from opkiln._resolve.foreign import examine
 
         return Resolved(request, *examine(request))
-    dependencies = [resolve(dependency, settings) for dependency in request.depends]
     job, library = locate(request, settings, dependencies)
     if library and not force:
         detail(f"{request.name}: using {library.path}", settings.verbose)
@@ -60,7 +77,6 @@ def locate(
 
 def all_of(dependencies: Sequence[Resolved]) -> list[Dependency]:
     """With the indirect ones, each once."""
-    found = []
-    for resolved in dependencies:
-        found += [Dependency(resolved.request, resolved.library), *all_of(resolved.dependencies)]
+    every = walk(dependencies, lambda resolved: resolved.dependencies, needed_first=False)
+    found = (Dependency(resolved.request, resolved.library) for resolved in every)
     return list({dependency.library.digest: dependency for dependency in found}.values())

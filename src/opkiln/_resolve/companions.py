@@ -31,8 +31,8 @@ def with_free_names(library: Library, settings: Settings) -> Library:
                     data = data.replace(os.fsencode(old + "\0"), os.fsencode(new + "\0"), 1)
                 file.seek(0)
                 file.write(data)
-        artifact, _ = add_artifact(store, "libraries", library.record["name"], copies)
-    return library._replace(path=store.path(artifact, library.record["file"]))
+        artifact = add_artifact(store, "libraries", library.record["name"], copies)
+    return library._replace(path=store.path(artifact.name, library.record["file"]), pin=artifact.pin)
 
 
 def _other_name(name: str, salt: str) -> str:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from opkiln._build.runner import SharedSlots, compile_count
 from opkiln._errors import OpkilnError
 from opkiln._frameworks import adapter_for
+from opkiln._graph import walk
 from opkiln._resolve import Resolved, resolve
 from opkiln._settings import Settings
 from opkiln._spec.request import Request
@@ -38,11 +39,8 @@ def resolve_all(requests: Sequence[Request], settings: Settings, force: bool) ->
 
 
 def with_dependencies(found: Sequence[Resolved]) -> list[Resolved]:
-    """These, then all that they depend on. A library comes once for each time that it was resolved."""
-    every = list(found)
-    for resolved in every:
-        every += resolved.dependencies
-    return every
+    """These, and all that they depend on. A library comes once for each time that it was resolved."""
+    return walk(found, lambda resolved: resolved.dependencies, needed_first=False)
 
 
 def _with_first_origins(outcomes: list[Resolved | OpkilnError]) -> list[Resolved | OpkilnError]:

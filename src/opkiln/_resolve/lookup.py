@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 from opkiln._cache.location import readable_stores
+from opkiln._cache.pins import Pin
 from opkiln._cache.store import Result, Store
 from opkiln._job import Job
 from opkiln._variants import Library, Record, host_for, merit, objections
@@ -15,15 +17,17 @@ def cached(job: Job, use: bool = True) -> Library | None:
     for store in readable_stores(job.settings.cache_dir):
         for result in store.matches(job.key, job.anchors, use):
             if not misfits(job, result["data"]["record"]):
-                found.append(library_of(store, result, "cache"))
-                if not job.cuda:  # only GPU architectures make one result better than another
+                with contextlib.suppress(FileNotFoundError):  # it has just been pruned
+                    found.append(library_of(store, result, "cache"))
+                if found and not job.cuda:  # only GPU architectures make one result better than another
                     return found[0]
     return best(job, found)
 
 
 def library_of(store: Store, result: Result, origin: str) -> Library:
     record, artifact = result["data"]["record"], result["artifact"]
-    return Library(store.path(artifact, record["file"]), artifact.rpartition("/")[2], record, origin)
+    path = store.path(artifact, record["file"])
+    return Library(path, artifact.rpartition("/")[2], record, origin, Pin(path))
 
 
 def misfits(job: Job, record: Record, from_elsewhere: bool = False) -> list[str]:

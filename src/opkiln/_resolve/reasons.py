@@ -15,6 +15,7 @@ from opkiln._resolve import prebuilt
 from opkiln._resolve.lookup import misfits
 
 _SHOWN = 3
+_FOR_SEVERAL_CPUS = "To serve several, use 'cpu_variants' in place of -march=native"
 
 
 def why_not_prebuilt(job: Job) -> list[str]:
@@ -39,7 +40,15 @@ def why_not_cached(job: Job) -> list[str]:
 
 def why_no_library(job: Job) -> list[str]:
     nothing = f"cache: no entry for these sources and flags in {job.settings.cache_dir or 'any cache'}"
-    return [*why_not_prebuilt(job), *(why_not_cached(job) or [nothing])]
+    return [*why_not_prebuilt(job), *(why_not_cached(job) or [nothing, *why_other_key(job)])]
+
+
+def why_other_key(job: Job) -> Iterator[str]:
+    """Says why a build that the cache may have has another key."""
+    if changes := changes_since_last_build(job):
+        yield f"since the last build: {listed(changes)}"
+    elif job.is_for_this_cpu_only():
+        yield f"with -march=native, a library that was built on another CPU does not serve. {_FOR_SEVERAL_CPUS}"
 
 
 def note_build(job: Job, store: Store) -> None:
@@ -64,6 +73,8 @@ def _differences(job: Job, then: dict[str, Any], now: dict[str, Any]) -> Iterato
             for item in sorted(item for item in {*old, *new} if old.get(item) != new.get(item)):
                 shown = job.anchors.concrete(item) if name == "sources" else f"the dependency {item}"
                 yield f"{shown} {'was added' if item not in old else 'changed' if item in new else 'was removed'}"
+        elif name == "machine":
+            yield f"it was built on another CPU or GPU. {_FOR_SEVERAL_CPUS}"
         else:
             yield f"{name} changed from {json.dumps(then.get(name))} to {json.dumps(now.get(name))}"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opkiln._errors import OpkilnError, UnavailableError
 from opkiln._job import Job
@@ -25,23 +26,45 @@ class Status:
         return self.available
 
 
+class Forecast(NamedTuple):
+    request: Request
+    job: Job | None
+    """None for a library that is built elsewhere."""
+    found: Resolved | None
+    """None if it would be built."""
+
+
 def status_of(request: Request) -> Status:
     try:
-        found = survey(request, read_settings())[1]
+        forecasts = forecast(request, read_settings())
+        for each in forecasts:
+            _require_available(each)
     except OpkilnError as error:
         return Status(False, (str(error),))
+    found = forecasts[-1].found
     return Status(True, (), found.library.origin if found else "build")
 
 
-def survey(request: Request, settings: Settings) -> tuple[Job | None, Resolved | None]:
-    """The job, and the library that would load; None if it would be built. Raises if it would fail."""
-    job, found = peek(request, settings)
+def forecast(request: Request, settings: Settings) -> list[Forecast]:
+    """Returns what a load would find for each dependency, and last for the request itself."""
+    if request.library:
+        return [Forecast(request, None, resolve(request, settings))]
+    known: dict[int, Forecast] = {}
+    for each in request.with_dependencies():
+        dependencies = [found for other in each.depends if (found := known[id(other)].found)]
+        job, library = locate(each, settings, dependencies, use=False)
+        is_ready = len(dependencies) == len(each.depends)
+        found = Resolved(each, library, job.framework, dependencies) if library and is_ready else None
+        known[id(each)] = Forecast(each, job, found)
+    return list(known.values())
+
+
+def _require_available(expected: Forecast) -> None:
+    request, job, found = expected
     if request.package and request.package.conflicts:
         from opkiln._resolve.conflicts import require_no_conflicts
 
         require_no_conflicts(request.name, request.package)
-    for dependency in request.depends:
-        survey(dependency, settings)
     if found:
         record = found.library.record
         if reasons := objections(record, host_for(record, found.framework.facts)):
@@ -54,14 +77,3 @@ def survey(request: Request, settings: Settings) -> tuple[Job | None, Resolved |
             from opkiln._toolchain.nvcc import offer_of
 
             job.cuda.codes_to_build(*offer_of(job.cuda.command, "/", os.environ))
-    return job, found
-
-
-def peek(request: Request, settings: Settings) -> tuple[Job | None, Resolved | None]:
-    """There is no job for a library that is built elsewhere."""
-    if request.library:
-        return None, resolve(request, settings)
-    dependencies = [found for dependency in request.depends if (found := peek(dependency, settings)[1])]
-    job, library = locate(request, settings, dependencies, use=False)
-    is_ready = library and len(dependencies) == len(request.depends)
-    return job, Resolved(request, library, job.framework, dependencies) if library and is_ready else None

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from opkiln._errors import DeclarationError, did_you_mean
+from opkiln._errors import DeclarationError, absolute, did_you_mean
+from opkiln._graph import walk
 from opkiln._spec.request import FRAMEWORKS, LANGUAGES, CMakeProject, Request
+
+MOST_DEPTH = 100
+"""Of a chain of `depends`."""
+_SHOWN_WHOLE = ("str", "int", "float", "bool", "NoneType", "PosixPath")
 
 
 class FieldError(ValueError):
@@ -17,7 +22,7 @@ class FieldError(ValueError):
 def declare(
     name: str,
     fields: Mapping[str, Any],
-    root: str,
+    root: str | None,
     inline: Mapping[str, str] = {},
     also_known: tuple[str, ...] = (),
 ) -> Request:
@@ -39,12 +44,19 @@ def declare(
                 values[key] = convert(fields[key])
             except FieldError as error:
                 problems.append(f"field {key!r} {error}")
+            except (TypeError, ValueError, RecursionError):  # such as a number too long to write out
+                problems.append(
+                    f"field {key!r} has a value that cannot be used. Give it plain strings and numbers."
+                )
     if fields.get("framework") is None:
         problems.append(f"field 'framework' is missing. Set it to one of {', '.join(FRAMEWORKS)}.")
     problems = problems or _contradictions(values, bool(inline))
     if problems:
         raise DeclarationError(f"extension {name!r}: " + "\n  ".join(problems))
-    values["root"] = os.path.normpath(os.path.join(root, values.get("root", "")))
+    values["root"] = absolute(os.path.join(root or "", values.get("root", "")) or ".")
+    for file, code in inline.items():
+        if not _is_encodable(code):
+            raise DeclarationError(f"extension {name!r}: the code of {file} has a lone surrogate. Remove it.")
     return Request(name, inline=tuple(inline.items()), **values)
 
 
@@ -63,6 +75,23 @@ def fields_of(request: Request) -> dict[str, Any]:
     if request.cmake:
         fields["cmake"] = request.cmake._asdict() | {"options": dict(request.cmake.options)}
     return fields
+
+
+def is_shown_whole(value: object) -> bool:
+    """Whether its repr tells it from every other value. That of a generator or of an Extension does not."""
+    if type(value) is dict:
+        return all(map(is_shown_whole, value.items()))
+    if type(value) is list or type(value) is tuple:
+        return all(map(is_shown_whole, value))
+    return type(value).__name__ in _SHOWN_WHOLE
+
+
+def _is_encodable(text: str) -> bool:
+    try:
+        text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 def is_identifier(name: object) -> bool:
@@ -94,9 +123,9 @@ def _text(value: object) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text:
         raise _wrong(value, "a non-empty string")
-    if "\0" in text:
-        raise _wrong(value, "free of NUL characters")
-    return text
+    if "\0" in text or not _is_encodable(text):
+        raise _wrong(value, "free of NUL characters and lone surrogates")
+    return str.__str__(text)
 
 
 def _path(value: object) -> str:
@@ -156,7 +185,7 @@ def _one_of(*choices: str) -> Callable[[object], str]:
             meant = "portable" if str(value).lower() == "numpy" else str(value).lower()
             hint = did_you_mean(meant, choices)
             raise FieldError(f"must be one of {', '.join(choices)}, not {value!r}.{hint}")
-        return value
+        return _text(value)
 
     return choose
 
@@ -172,14 +201,14 @@ def _scalar(name: str, value: object, yes: str, no: str) -> str:
         return yes if value else no
     if not isinstance(value, str | int | float | os.PathLike) or set(str(value)) & {"\n", "\0"}:
         raise FieldError(f"must give {name} a number, a boolean or one line of text, not {value!r}.")
-    return str(value)
+    return str(value) and _text(str(value))
 
 
 def _defines(value: object) -> tuple[tuple[str, str | None], ...]:
     if not isinstance(value, Mapping):
         raise _wrong(value, "a mapping of names to values")
     for name in value:
-        if not is_identifier(str(name).partition("(")[0]):
+        if not isinstance(name, str) or not is_identifier(_text(name).partition("(")[0]):
             raise FieldError(f"has the key {name!r}, which is not a macro's name.")
     return tuple(
         (name, None if value[name] is None else _scalar(name, value[name], "1", "0"))
@@ -188,18 +217,25 @@ def _defines(value: object) -> tuple[tuple[str, str | None], ...]:
 
 
 def _cuda_archs(value: object) -> tuple[str, ...]:
-    if not value:
+    items = (
+        list(value)
+        if isinstance(value, Iterable) and not isinstance(value, str)
+        else [value]
+        if value
+        else []
+    )
+    if not items:
         return ()
     from opkiln._spec.targets import gpu_codes
 
     try:
-        return gpu_codes(map(str, value if isinstance(value, list | tuple | set) else [value]))
+        return gpu_codes(map(str, items))
     except ValueError as error:
         raise FieldError(f"has {error}") from None
 
 
 def _cpu_variants(value: object) -> tuple[str, ...]:
-    if not value:
+    if isinstance(value, str | list | tuple) and not value:
         return ()
     from opkiln._spec.targets import CPU_LEVELS
 
@@ -214,6 +250,11 @@ def _depends(value: object) -> tuple[Request, ...]:
             raise FieldError(
                 f"has {request.name!r}, but only an extension built from 'sources' can be depended on."
             )
+    depths: dict[int, int] = {}
+    for request in walk(value, lambda request: request.depends):
+        depths[id(request)] = 1 + max((depths[id(other)] for other in request.depends), default=0)
+    if max(depths.values(), default=0) > MOST_DEPTH:
+        raise FieldError(f"starts a chain of more than {MOST_DEPTH} extensions. Merge some of them.")
     return tuple(value)
 
 
@@ -231,7 +272,7 @@ def _cmake(value: object) -> CMakeProject:
         raise FieldError(f"must have a mapping as 'options', not {options!r}.")
     return CMakeProject(
         _path(table.get("source_dir", ".")),
-        table["target"],
+        _text(table["target"]),
         tuple(sorted((_text(key), _scalar(key, item, "ON", "OFF")) for key, item in options.items())),
     )
 

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
+from opkiln._graph import walk
 from opkiln._records import NamedTuple
 
 FRAMEWORKS = ("torch", "jax", "paddle", "portable", "ctypes")
-LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
+LANGUAGES = {
+    ".c": "c",
+    **dict.fromkeys((".cc", ".cpp", ".cxx", ".c++", ".cp", ".C", ".CC", ".CPP", ".CXX"), "c++"),
+    ".cu": "cuda",
+}
 
 
 class CMakeProject(NamedTuple):
@@ -64,6 +70,32 @@ class Request(NamedTuple):
     """It will run on other machines, from a folder that is not known yet."""
     as_for_cpu: str | None = None
     """A CPU level: choose among `cpu_variants` as a CPU of that level would."""
+
+    # Pickles hold the fields by position, so a new one goes last. It has a default, at which no key counts it.
+    last_ldflags: tuple[str, ...] = ()
+    """They follow the libraries."""
+
+    def with_dependencies(self) -> list[Request]:
+        """Returns all that it depends on, each once and after its own dependencies, and last itself."""
+        return walk([self], lambda request: request.depends)
+
+    def replaced_throughout(self, **changes: Any) -> Request:
+        """Returns a copy with these changes in it, and in all that it depends on."""
+        copies: dict[int, Request] = {}
+        for each in self.with_dependencies():
+            copies[id(each)] = each._replace(
+                depends=tuple(copies[id(other)] for other in each.depends), **changes
+            )
+        return copies[id(self)]
+
+    def flattened(self) -> tuple[object, ...]:
+        """Returns a value that is equal for equal requests, and compares without following every path."""
+        numbers: dict[int, int] = {}
+        distinct: dict[object, int] = {}
+        for each in self.with_dependencies():
+            flat = (each._replace(depends=()), *(numbers[id(other)] for other in each.depends))
+            numbers[id(each)] = distinct.setdefault(flat, len(distinct))
+        return tuple(distinct)
 
     def path(self, declared: str) -> str:
         return self.root if declared == "." else os.path.join(self.root, declared)

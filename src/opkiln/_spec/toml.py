@@ -9,12 +9,20 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
-from opkiln._errors import DeclarationError, did_you_mean
+from opkiln._errors import DeclarationError, absolute, did_you_mean
 from opkiln._spec import fields
 from opkiln._spec.request import Package, Request
 
 FILE_NAME = "opkiln.toml"
 FORMAT = 1
+MOST_BYTES = 4 * 2**20
+MOST_NESTING = 32
+# Strings and comments first, so that the brackets and dots inside them do not count.
+_STRUCTURE = re.compile(
+    r""""{3}(?:\\.|[^"\\]++|"(?!""))*+"*|"(?:\\.|[^"\\\n]++)*+"?|"""
+    r"""'{3}(?:[^']++|'(?!''))*+'*|'[^'\n]*+'?|#[^\n]*+|([\[\]{}.,=\n])""",
+    re.S,
+)
 _TOP_LEVEL = ("extensions", "conflicts", "format")
 
 
@@ -22,7 +30,7 @@ class Declarations:
     """Every extension of one file, specializations included."""
 
     def __init__(self, path: str) -> None:
-        self.file = os.path.abspath(os.path.join(path, FILE_NAME) if os.path.isdir(path) else path)
+        self.file = absolute(os.path.join(path, FILE_NAME) if os.path.isdir(path) else path)
         self.requests: dict[str, Request] = {}
         self.specializations: dict[str, dict[str, dict[str, Any]]] = {}
         """The fields of each extension's siblings, by suffix."""
@@ -33,7 +41,7 @@ class Declarations:
             raise DeclarationError(f"{self.file}: {error}") from None
 
     def request(self, name: str) -> Request:
-        if name not in self.requests:
+        if not isinstance(name, str) or name not in self.requests:
             hint = did_you_mean(str(name), self.requests) or f" It has: {', '.join(self.requests)}."
             raise DeclarationError(f"{self.file} declares no extension {name!r}.{hint}")
         return self.requests[name]
@@ -87,6 +95,10 @@ class Declarations:
             raise DeclarationError(
                 f"'depends' forms a cycle: {cycle}. Move what they share into a third extension."
             )
+        if len(dependants) > fields.MOST_DEPTH:
+            raise DeclarationError(
+                f"{dependants[0]!r} starts a chain of more than {fields.MOST_DEPTH} 'depends'. Merge some of them."
+            )
         if name not in self.requests:
             family, table = self._tables[name]
             declared = table | {"depends": self._dependencies(table, (*dependants, name))}
@@ -115,6 +127,8 @@ class Declarations:
 
 def file_in_package(package: str) -> str:
     """`package` may also be a module inside one, so that `__name__` serves anywhere."""
+    if not isinstance(package, str):
+        raise DeclarationError(f"from_package needs a package's name, such as __name__, not {package!r}.")
     module = sys.modules.get(package)
     folders, origin = getattr(module, "__path__", None), getattr(module, "__file__", None)
     if module is None:
@@ -140,13 +154,34 @@ def file_in_package(package: str) -> str:
 def _parse(path: str) -> dict[str, Any]:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            return tomllib.loads(file.read())
+            text = file.read(MOST_BYTES + 1)
+        _require_within_limits(text)
+        return tomllib.loads(text)
     except OSError as error:
         raise DeclarationError(f"cannot read it ({error.strerror}). Correct the path.") from None
     except UnicodeDecodeError as error:
         raise DeclarationError(f"it is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise DeclarationError(f"it is not valid TOML: {error}. Correct that line.") from None
+    except ValueError as error:  # a number too long for Python, or a NUL in the path
+        raise DeclarationError(f"cannot read it: {str(error).partition(';')[0]}. Correct that.") from None
+
+
+def _require_within_limits(text: str) -> None:
+    if len(text) > MOST_BYTES:
+        raise DeclarationError(
+            f"it is larger than {MOST_BYTES >> 20} MiB. Use patterns in 'sources', or split it."
+        )
+    depth = dots = 0
+    for match in _STRUCTURE.finditer(text):
+        if mark := match[1]:
+            depth += (mark in "[{") - (mark in "]}")
+            dots = dots + 1 if mark == "." else 0
+            if max(depth, dots) > MOST_NESTING:
+                line = text.count("\n", 0, match.start()) + 1
+                raise DeclarationError(
+                    f"line {line} nests more than {MOST_NESTING} deep. No field needs that."
+                )
 
 
 def _table(value: object, place: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opkiln._errors import BuildError, UnavailableError
-from opkiln._host import cpu, find_program
+from opkiln._host import cpu, find_program, processes
 from opkiln._toolchain.commands import USUAL, Command
 
 PROBE_SECONDS = 120
@@ -31,6 +31,16 @@ class Compiler(NamedTuple):
     library_dirs: tuple[str, ...]
     macros: str
     cpu: tuple[str, ...]
+    omits_system_headers: bool
+    """Whether a -MMD, in a response file or a wrapper, cuts its list of headers short."""
+
+    def listing_flags(self, rule: str) -> list[str]:
+        """Returns the flags that overrule such a -MMD."""
+        if not self.omits_system_headers:
+            return []
+        if self.family == "clang":
+            return ["-Xclang", "-sys-header-deps"]
+        return [word for flag in ("-MD", rule, "-MF", rule) for word in ("-Xpreprocessor", flag)]
 
     def tool(self, name: str) -> dict[str, str]:
         return _find_tool(name, self.tool_dirs)
@@ -46,7 +56,7 @@ def probe(
                 f"the launcher {launcher!r} was not found. "
                 f"Install it, or take it out of OPKILN_LAUNCHER or {command.variable}."
             )
-    argv = [*words, *flags, "-w", "-E", "-dM", "-v", "-x", language, os.devnull]
+    argv = [*words, *flags, "-w", "-E", "-dM", "-v", "-MD", "-MF", os.devnull, "-x", language, os.devnull]
     macros, report = run_probe(argv, cwd, environment)
     names = set(re.findall(r"^#define (\w+)", macros, re.M))
     version = re.search(r'^#define __VERSION__ "(.*)"', macros, re.M)
@@ -56,7 +66,7 @@ def probe(
             f"{words[0]} does not answer as gcc or clang would. Set {command.variable} to one of those."
         )
     folders = re.findall(r"^ (.*)$", search[1], re.M)
-    folders += re.findall(r'^ignoring nonexistent directory "(.*)"$', report, re.M)
+    folders += re.findall(r'^ignoring (?:nonexistent|duplicate) directory "(.*)"$', report, re.M)
 
     drivers = {f"<{command.variable}>": words[0]}
     for real in re.findall(r"^COLLECT_GCC=(.*)$", report, re.M):
@@ -84,22 +94,22 @@ def probe(
         library_dirs=_listed("LIBRARY_PATH", report),
         macros=macros,
         cpu=tuple(cpu.features_in(names)),
+        omits_system_headers=("-sys-header-deps" not in report if family == "clang" else " -MMD " in report),
     )
 
 
 def run_probe(argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> tuple[str, str]:
     try:
-        done = subprocess.run(
-            argv,
-            cwd=cwd,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=PROBE_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UnavailableError(f"cannot run {argv[0]}: {error}. Repair it, or choose another.") from None
+        done = processes.capture(argv, PROBE_SECONDS, cwd, environment)
+    except OSError as error:
+        raise UnavailableError(f"cannot run {argv[0]}: {processes.why_not_started(error)}") from None
+    except subprocess.TimeoutExpired:
+        raise UnavailableError(
+            f"{argv[0]} did not answer within {PROBE_SECONDS} s. Repair it, or choose another."
+        ) from None
     output, report = os.fsdecode(done.stdout), os.fsdecode(done.stderr)
+    if done.returncode and processes.met_the_limit(report):
+        raise UnavailableError(f"cannot run {argv[0]}: {processes.PROCESS_LIMIT}")
     if done.returncode:
         errors = [line for line in report.splitlines() if re.search(r"\b(error|fatal) *:", line)]
         raise BuildError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +10,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 INCLUDE_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
 FOLDER_OPTIONS = (*INCLUDE_OPTIONS, "-L")
 FORCED_INCLUDE_OPTIONS = ("-include", "-imacros")
+_PATH_OPTIONS = (*FOLDER_OPTIONS, *FORCED_INCLUDE_OPTIONS)
+_TAKE_A_VALUE = (*_PATH_OPTIONS, "-D", "-U", "-l", "-o", "-x", "-Xlinker", "-Xcompiler", "-Xptxas", "-Xclang")
+# A name with a flag in it, or a macro's value in which one follows, outside quotes.
+_HOLDS_A_FLAG = (
+    r"""-|[^=]*\s-|[^"']*\s-([DU][A-Z_\d]+\b|D\w+=|I[./\w]*/|Iinclude|O[0-3s]\b|std=|march=|fopenmp|Wall)"""
+)
+_DEPENDENCY_FLAGS = (
+    "-MD", "-MMD", "-MP", "--write-dependencies", "--write-user-dependencies",
+    "--generate-dependencies-with-compile", "--generate-nonsystem-dependencies-with-compile",
+)  # fmt: skip
 _NAMES_NO_INPUT = ("-D", "-U", "-MF", "-Wl,-Map", "-Wl,--Map", "-Wl,--dependency-file", "-Wl,-soname")
 
 
@@ -23,6 +34,17 @@ def split_options(flags: Iterable[str], options: Sequence[str]) -> Iterator[tupl
 
 def values_of(flags: Iterable[str], options: Sequence[str]) -> list[str]:
     return [value for option, value in split_options(flags, options) if option]
+
+
+def forced_includes(flags: Iterable[str]) -> list[str]:
+    """Returns the names that -include and -imacros give, in any spelling."""
+    unwrapped = (
+        re.sub(r"^--(?:pre-)?(include|imacros)(=|$)", r"-\1", piece)
+        for flag in flags
+        for piece in (flag.split(",")[1:] if flag.startswith("-Wp,") else [flag])
+        if piece not in ("-Xpreprocessor", "-Xclang")
+    )
+    return values_of(unwrapped, FORCED_INCLUDE_OPTIONS)
 
 
 def with_paths_mapped(flags: Iterable[str], mapping: Callable[[str], str]) -> list[str]:
@@ -70,6 +92,53 @@ def words_in_response_file(path: str) -> list[str]:
         return text.split()
 
 
+def with_responses(flags: Iterable[str], cwd: str, reading: tuple[str, ...] = ()) -> list[str]:
+    """Returns the flags with each `@file` replaced by the words in it."""
+    words = []
+    for flag in flags:
+        if (
+            flag.startswith("@")
+            and flag not in reading
+            and os.access(path := os.path.join(cwd, flag[1:]), os.R_OK)
+            and os.path.isfile(path)
+        ):
+            words += with_responses(words_in_response_file(path), cwd, (*reading, flag))
+        else:
+            words.append(flag)
+    return words
+
+
+def as_linker_gets(flags: Iterable[str], cwd: str) -> list[str]:
+    """Returns them with those for the linker unwrapped, and folders and libraries in their short spelling."""
+    unwrapped = (
+        piece
+        for flag in with_responses(flags, cwd)
+        for piece in (flag.split(",")[1:] if flag.startswith("-Wl,") else [flag])
+        if piece != "-Xlinker"
+    )
+    return [
+        re.sub(r"^--library(=|$)", "-l", re.sub(r"^--library-(path|directory)(=|$)", "-L", word))
+        for word in with_responses(unwrapped, cwd)
+    ]
+
+
+def why_swallowed(flags: Sequence[str], cwd: str) -> str | None:
+    """Says how a flag would be taken for the value of another, if one would."""
+    if flags and flags[-1] in _TAKE_A_VALUE and not (len(flags) > 1 and flags[-2].startswith("-X")):
+        return f"ends with {flags[-1]!r}, which lacks its value. Add that as the next item."
+    own = (flag for before, flag in zip(("", *flags), flags, strict=False) if not before.startswith("-X"))
+    for option, value in split_options(own, (*_PATH_OPTIONS, "-D", "-U", "-l")):
+        if option in _PATH_OPTIONS:
+            is_mistaken: object = re.search(r"^[\s-]|\s-", value) and not os.path.exists(
+                os.path.join(cwd, value)
+            )
+        else:
+            is_mistaken = option in ("-D", "-U", "-l") and re.match(_HOLDS_A_FLAG, value)
+        if is_mistaken:
+            return f"gives {option} the value {value!r}. Make each argument an item of its own."
+    return None
+
+
 def mentions_native_cpu(flags: Iterable[str]) -> bool:
     # A response file may hide the flag.
     return any(flag.startswith("@") or (flag.startswith("-") and "=native" in flag) for flag in flags)
@@ -77,8 +146,35 @@ def mentions_native_cpu(flags: Iterable[str]) -> bool:
 
 def without_dependency_output(flags: Iterable[str]) -> list[str]:
     """opkiln asks for its own list of headers, which a user's -MMD would cut short."""
-    kept = (value for option, value in split_options(flags, ("-MF", "-MT", "-MQ")) if not option)
-    return [flag for flag in kept if flag not in ("-MD", "-MMD", "-MP") and not flag.startswith("-Wp,-M")]
+    kept: list[str] = []
+    remaining = iter(flags)
+    for flag in remaining:
+        if flag in ("-Xpreprocessor", "-Xclang", "-Xlinker"):  # the next flag is not the driver's
+            kept += [flag, *itertools.islice(remaining, 1)]
+        elif flag.startswith("-Wp,") and (rest := re.sub(r",-M(M?D|[FTQ]),[^,]*|,-MP", "", flag)) != flag:
+            kept += [rest] if "," in rest else []
+        elif flag in _DEPENDENCY_FLAGS or flag.startswith(("-MF", "-MT", "-MQ")):
+            kept = kept[:-1] if kept[-1:] == ["-Xcompiler"] else kept
+            if flag in ("-MF", "-MT", "-MQ"):
+                next(remaining, None)
+        else:
+            kept.append(flag)
+    return kept
+
+
+def mentions_dependency_output(flags: Iterable[str]) -> bool:
+    return any("-MMD" in flag or "-Wp,-M" in flag or flag in _DEPENDENCY_FLAGS[3:] for flag in flags)
+
+
+def for_nvcc_or_its_host(flags: Iterable[str]) -> list[str]:
+    """Returns nvcc's flags without those that it hands to its device tools, such as `-Xptxas -O3`."""
+    kept, remaining = [], iter(flags)
+    for flag in remaining:
+        if re.fullmatch(r"-X(?!compiler)\w+|--(?!compiler)\w+-options", flag):
+            next(remaining, None)
+        elif not flag.lstrip("-").startswith("Of"):  # --Ofast-compile is about device code
+            kept.append(flag)
+    return kept
 
 
 def as_system(folders: Iterable[str]) -> list[str]:

@@ -9,6 +9,8 @@ import re
 import subprocess
 from collections.abc import Sequence
 
+from opkiln._host import processes
+
 _ASKING_SECONDS = 10
 
 
@@ -39,4 +41,4 @@ def other_compiler_of(object_file: str, version: str) -> str | None:
 
 
 def _answer(*argv: str) -> bytes:
-    return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ASKING_SECONDS).stdout
+    return processes.capture(argv, _ASKING_SECONDS).stdout

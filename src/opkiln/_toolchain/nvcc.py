@@ -11,7 +11,7 @@ from typing import NamedTuple
 from opkiln._errors import BuildError, UnavailableError
 from opkiln._toolchain.commands import Command
 from opkiln._toolchain.compiler import Compiler, run_probe
-from opkiln._toolchain.flags import INCLUDE_OPTIONS, split_options, values_of
+from opkiln._toolchain.flags import INCLUDE_OPTIONS, split_options, values_of, without_dependency_output
 
 _STEPS = ("bin/cudafe++", "bin/ptxas", "bin/fatbinary", "bin/nvlink", "nvvm/bin/cicc")
 # A family's version macro; host_config.h's test of it; how far the number there is above the newest allowed.
@@ -70,7 +70,7 @@ def as_compiler(
     command: Command, toolkit: Toolkit, host: Compiler, flags: Sequence[str], cwd: str
 ) -> Compiler:
     """`host` is the C++ compiler, probed with the same include folders."""
-    words = command.require()
+    words = without_dependency_output(command.require())
     if not any("ccbin" in flag or "compiler-bindir" in flag for flag in flags):
         if not any("allow-unsupported-compiler" in flag for flag in (*flags, *words, _injected_flags())):
             _require_supported(host, toolkit)
@@ -82,6 +82,7 @@ def as_compiler(
         launcher=command.launcher,
         words=tuple(words),
         family="nvcc",
+        omits_system_headers=False,
         version=f"nvcc {toolkit.version} with {host.version}",
         drivers={**host.drivers, "<CUDACXX>": words[0], **({real: real} if os.path.isfile(real) else {})},
         tools={**host.tools, **{path: path for path in tools}},

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from opkiln import _errors, _loader
-from opkiln._errors import DeclarationError, UnavailableError
+from opkiln._errors import DeclarationError, UnavailableError, absolute
 from opkiln._records import NamedTuple
 from opkiln._resolve import resolve
 from opkiln._settings import read_settings
@@ -47,11 +47,11 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         )
     has_cuda = options.with_cuda or any(path.endswith(".cu") for path in (*sources, *texts))
     # torch compiles in the build directory, so relative flags and inline code's includes start there.
-    directory = os.path.abspath(options.build_directory) if options.build_directory else None
+    directory = absolute(os.fspath(options.build_directory)) if options.build_directory else None
     root = (
         os.path.commonpath([os.path.dirname(path) for path in sources])
         if sources
-        else directory or os.getcwd()
+        else directory or absolute(".")
     )
 
     def arguments(flags: Iterable[str] | None) -> tuple[str, ...]:
@@ -66,7 +66,7 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         root,
         sources=tuple(sources),
         inline=tuple(texts.items()),
-        include_dirs=tuple(os.path.abspath(path) for path in options.include_paths or ()),
+        include_dirs=tuple(absolute(os.fspath(path)) for path in options.include_paths or ()),
         cxxflags=(*(("-iquote", directory) if texts and directory else ()), *arguments(options.cflags)),
         cudaflags=(
             *(("-I", directory) if texts and directory else ()),

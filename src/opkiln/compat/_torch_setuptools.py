@@ -143,8 +143,8 @@ class BuildExtension(build_ext):
                 *map(os.fspath, ext.extra_objects),
                 *(flag for flag in _options(compiler.linker_so) if flag != "-shared"),
                 *(word for folder in run_paths for word in ("-Xlinker", "-rpath", "-Xlinker", folder)),
-                *ext.extra_link_args,
             ),
+            last_ldflags=tuple(ext.extra_link_args),
             libraries=tuple(
                 name for name in (*ext.libraries, *compiler.libraries) if not (with_cuda and name == "cudart")
             ),

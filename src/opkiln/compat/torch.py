@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from opkiln._errors import UnavailableError
+from opkiln._errors import UnavailableError, absolute
 from opkiln._frameworks import find_framework
 from opkiln.compat import _torch_jit
 
@@ -45,7 +45,8 @@ def load(
     if is_python_module and is_standalone:
         raise ValueError("`is_python_module` and `is_standalone` are mutually exclusive.")
     paths = [
-        os.path.abspath(path) for path in ([sources] if isinstance(sources, str | os.PathLike) else sources)
+        absolute(os.fspath(path))
+        for path in ([sources] if isinstance(sources, str | os.PathLike) else sources)
     ]
     options = _torch_jit.Options(
         extra_cflags,

@@ -20,7 +20,7 @@ from opkiln._build.scan import WORD, header_name
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
 from opkiln._cache.anchors import is_within_any
-from opkiln._cache.pins import pin
+from opkiln._cache.pins import Pin
 from opkiln._frameworks.recipe import HeaderRecipe, Overlay
 from opkiln._toolchain import flags
 
@@ -55,7 +55,7 @@ class HeaderChoice:
         # One changes the order of an object's functions, and a wheel's bytes must not depend on the cache.
         self._no_precompiled = shop.job.request.for_wheel
         self._blamed: list[str] = []
-        """Why the stock headers were fallen back on: names in the source or, failing those, a digest of all its names."""
+        """Why it got the stock headers: names in the source or, failing those, a digest of all its names."""
         if self._recipe.overlays:
             self._files = shop.scanner.closure([source, *shop.job.public_headers])
             culprits = shop.store.read_note(self._note_key("needs stock headers"))
@@ -107,12 +107,12 @@ class HeaderChoice:
                 stack.enter_context(self.support.pinned())
             if self._precompiled:
                 with contextlib.suppress(FileNotFoundError):  # the compile fails, and is tried without it
-                    stack.enter_context(pin(self._precompiled.binary))
+                    stack.enter_context(Pin(self._precompiled.binary))
             yield
 
     def reconsider(self, outcome: Outcome, headers: Sequence[str]) -> bool:
         """True if the compile must be done again, with the choice as it now stands."""
-        if not self._recipe.overlays or outcome.starved or outcome.status < 0:
+        if not self._recipe.overlays or outcome.starved or outcome.lacked_processes or outcome.status < 0:
             return False
         before = self._summary()
         if self._precompiled and outcome.status and _BLAMES_PRECOMPILED.search(outcome.output):
@@ -217,11 +217,27 @@ class HeaderChoice:
         if any(is_within_any(line, self._shop.fixed) for line in undefined):
             return []
         # An #if on a missing macro takes the other branch without a word.
-        tested = {name for path in self._files for name in self._shop.scanner.file(path).tested_macros()}
-        tested = {name for name in tested if re.match(self._recipe.doubtful_macros, name)}
+        tested = {name for name in self._tested_macros() if re.match(self._recipe.doubtful_macros, name)}
         if tested and (found := self._survey()):
             tested &= set(found.macros)
         return sorted(tested) or None
+
+    def _tested_macros(self) -> set[str]:
+        """Returns the names in its conditions, and in the macros that those expand."""
+        files = list(map(self._shop.scanner.file, self._files))
+        defines = map(WORD.findall, flags.values_of(self._own_flags, ["-D"]))
+        texts: dict[str, list[str]] = {}
+        for name, used in (
+            *((words[0], words[1:]) for words in defines if words),
+            *(pair for file in files for pair in file.macro_texts()),
+        ):
+            texts.setdefault(name, []).extend(used)
+        tested = {name for file in files for name in file.tested_macros()}
+        pending = list(tested)
+        for name in pending:
+            pending += set(texts.get(name, ())) - tested
+            tested.update(texts.get(name, ()))
+        return tested
 
     def _survey(self) -> Survey | None:
         included = {header_name(text) for path in self._files for text in self._shop.scanner.includes(path)}

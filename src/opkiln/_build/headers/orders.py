@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,11 +19,13 @@ from opkiln._cache import digest
 from opkiln._cache.anchors import Anchors, is_within
 from opkiln._cache.locks import BuildLock
 from opkiln._cache.observe import Observer, names_under
-from opkiln._cache.pins import pin
+from opkiln._cache.pins import Pin
 from opkiln._cache.publish import WORK_PIN, publish, work_folder
 from opkiln._cache.store import Store
 from opkiln._errors import BuildError
+from opkiln._host import processes
 from opkiln._host.python import module_command
+from opkiln._threads import start_thread
 from opkiln._toolchain.commands import SEARCH_VARIABLES, child_environment
 
 ROOM_NEEDED = 2**30
@@ -140,16 +141,15 @@ def start_in_background(store: Store, names: Iterable[str]) -> None:
         return
     argv, variables = module_command(f"{__package__}.worker")
     with contextlib.suppress(OSError):
-        worker = subprocess.Popen(
+        worker = processes.start(
             [*argv, store.folder, *names],
             cwd="/",
             env=os.environ | variables,
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        threading.Thread(target=worker.wait, name="opkiln-headers", daemon=True).start()
+        start_thread(worker.wait, "opkiln-headers")
 
 
 def _make(store: Store, order: Order, runner: Runner, pays: Callable[[Facts], bool]) -> bool:
@@ -157,7 +157,7 @@ def _make(store: Store, order: Order, runner: Runner, pays: Callable[[Facts], bo
         for folder in order.search:
             if is_within(folder, store.top):
                 try:
-                    pins.enter_context(pin(os.path.join(folder, WORK_PIN)))
+                    pins.enter_context(Pin(os.path.join(folder, WORK_PIN)))
                 except FileNotFoundError:  # pruned since the order was given
                     return False
         header, binary, rule = (os.path.join(work, name) for name in (_HEADER, _BINARY, "prefix.d"))

@@ -15,7 +15,7 @@ from opkiln._build.headers import bodies
 from opkiln._build.scan import WORD
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
-from opkiln._cache.pins import pin
+from opkiln._cache.pins import Pin
 from opkiln._cache.publish import WORK_PIN, add_to_tally
 from opkiln._cache.store import Store
 from opkiln._errors import BuildError, is_repeatable
@@ -47,8 +47,12 @@ class Support(NamedTuple):
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
         """Writes what is missing or damaged, once pruning can no longer take it away."""
-        self._write(WORK_PIN, b"")
-        with pin(f"{self.folder}/{WORK_PIN}"):
+
+        def pin() -> Pin:
+            self._write(WORK_PIN, b"")
+            return Pin(f"{self.folder}/{WORK_PIN}")
+
+        with self.store.retrying(pin):
             for name, data in self.files.items():
                 self._write(name, data)
             with contextlib.suppress(OSError):  # another user's
@@ -60,7 +64,6 @@ class Support(NamedTuple):
             if Path(self.folder, name).read_bytes() == data:
                 return
         *folders, file = f"trees/{self.name}/{name}".split("/")
-        self.store.make_folder(*folders)
         self.store.write_file("/".join(folders), file, data)
         add_to_tally(self.store, len(data))
 

@@ -30,12 +30,14 @@ def warm(store: Store, settings: Settings, defaults: bool) -> list[tuple[orders.
     identities = {order.words[0] for order in usual}
     recent = [order for order in _recent_orders(store) if order.words[0] in identities]
     wanted = {order.name(): order for order in (*recent[:_RECENT_ORDERS], *(usual if defaults else ()))}
-    runner = Runner(settings.verbose)
 
     def fill(order: orders.Order) -> tuple[orders.Order, bool]:
         return order, orders.fill(store, order, runner, wait=True)
 
-    with Progress(f"precompiling {len(wanted)} header(s)", plain=settings.verbose):
+    with (
+        Progress(f"precompiling {len(wanted)} header(s)", plain=settings.verbose),
+        Runner(settings.verbose) as runner,
+    ):
         results = runner.map(fill, list(wanted.values()), job_count(settings, _MEMORY_EACH))
     upkeep.keep_within(store, settings.cache_size, started)
     return results

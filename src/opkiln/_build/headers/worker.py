@@ -20,7 +20,8 @@ def main(folder: str, *names: str) -> None:
     for name in names:
         if order := store.read_note(name, "orders"):
             try:
-                fill(store, Order(*order), Runner(verbose=False), wait=False)
+                with Runner(verbose=False) as runner:
+                    fill(store, Order(*order), runner, wait=False)
             except BuildError as error:
                 if is_repeatable(error):  # the flags are at fault, so later edits need not try again
                     store.write_note(name, "failed")

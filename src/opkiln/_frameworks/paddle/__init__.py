@@ -83,7 +83,8 @@ class Adapter(Framework):
             overlays=(Overlay(os.path.join(os.path.dirname(__file__), "lean"), unless=needs_more),),
             doors={"paddle/extension.h": "paddle/extension.h"},
             namespaces=("paddle", "phi", "common", "std"),
-            doubtful_macros=r"(?!PADDLE_(WITH|ON|NO|EXTENSION)_)(PADDLE_|PD_|PIR_|IR_|GLOG_|GOOGLE_|PY)",
+            # The full header brings many of the system's too, so nearly any name may be missing.
+            doubtful_macros=r"(?!PADDLE_(WITH|ON|NO|EXTENSION)_|(defined|__cplusplus|_OPENMP|__CUDACC__|__CUDA_ARCH__|OPKILN_WITH_CUDA)$)",
             usual_source='#include "paddle/extension.h"\n',
         )
 
@@ -134,10 +135,11 @@ def _require_free(library: Library, setting: Setting, known: Collection[str]) ->
     operators = library.record["contents"]["operators"]
     if operators is not None:
         taken = [name for name in operators if name in known]
-    elif linker.fatal_output(library.path) is not None:
-        taken = _named_in(library, known) or ["(its name was stripped)"]
     else:
-        taken = []
+        from opkiln._host.trial import abort_message
+
+        aborts = abort_message(library.path) is not None
+        taken = (_named_in(library, known) or ["(its name was stripped)"]) if aborts else []
     if taken:
         claim = _claim(taken[0])
         raise LoadError(

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from opkiln._errors import UnavailableError
 from opkiln._frameworks import modules
 from opkiln._frameworks.base import Framework, Opened, Setting, assignments_in, package_folder
+from opkiln._host import linker
+from opkiln._log import warn_once
 from opkiln._spec.request import Request
 from opkiln._variants import Library, version_numbers
 
@@ -18,6 +20,20 @@ if TYPE_CHECKING:
 
 _OLDEST = (2, 10)
 _FIRST_WITH_CXX20 = (2, 12)
+# ATen's loops size their buffers by this function, and then start as many threads as OpenMP likes.
+_THREADS_SOURCE = """
+extern "C" int torch_get_num_threads(unsigned *);
+extern "C" void omp_set_num_threads(int);
+namespace at {
+__attribute__((visibility("hidden"), weak)) int get_num_threads() {
+  unsigned count = 1;
+  torch_get_num_threads(&count);
+  omp_set_num_threads(static_cast<int>(count));
+  return static_cast<int>(count);
+}
+}
+"""
+_WITH_ANOTHER_OPENMP = {"__kmpc_fork_call", "_ZN2at15get_num_threadsEv"}
 
 
 class Adapter(Framework):
@@ -27,6 +43,7 @@ class Adapter(Framework):
     uses_python = True
     links_cuda = True
     compile_memory = 2**31
+    threads_source = _THREADS_SOURCE
 
     def __init__(self) -> None:
         self.folder = package_folder("torch", "torch")
@@ -99,7 +116,9 @@ class Adapter(Framework):
     def inspect(self, binary: Binary) -> dict[str, Any]:
         from opkiln._frameworks.torch.dispatcher import registrations
 
+        imported = {symbol.name for symbol in binary.dynamic if not symbol.defined}
         return {
+            **({"own openmp": True} if imported >= _WITH_ANOTHER_OPENMP else {}),
             "module": modules.module_name(binary),
             "dispatcher": registrations(binary, f"{self.folder}/include/torch/library.h"),
         }
@@ -116,6 +135,11 @@ class Adapter(Framework):
 
     def open(self, library: Library, setting: Setting) -> Opened:
         contents = library.record["contents"]
+        if contents.get("own openmp") and linker.is_loaded("libgomp.so.1"):
+            warn_once(
+                f"{library.record['name']} runs ATen's loops on LLVM's OpenMP runtime, and torch uses GNU's. Where "
+                "their thread counts differ, at::parallel_reduce gives wrong results. Build it with gcc."
+            )
         found: dict[str, Any] = {}
         claims: Collection[str] = ()
         if contents["dispatcher"]:
@@ -123,9 +147,7 @@ class Adapter(Framework):
 
             found, claims = register(library, setting)
         elif not contents["module"]:
-            from opkiln._host.linker import open_library
-
-            open_library(library.path)
+            linker.open_library(library.path)
         module = modules.import_module(library) if contents["module"] else None
         if module:
             found |= {name: getattr(module, name) for name in modules.public_names(module)}

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import gc
+import os
 import re
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -104,17 +108,56 @@ def _discover(library: Library, setting: Setting) -> list[str]:
     namespaces = {*blocks["owned"], *blocks["shared"]}
     may_clash = not blocks["foreseeable"] or any(_in_namespaces(before, namespaces))
     # A mistake in a schema aborts too, and only a library from a wheel has been past its author.
-    needs_rehearsal = may_clash or library.origin != "prebuilt"
-    if needs_rehearsal and (last_words := linker.fatal_output(library.path)) is not None:
-        if match := re.search(r"register the namespace (\w+)", last_words):
-            _refuse(_namespace(match[1]), setting, _earlier_place(last_words))
-        if match := re.search(r"register an operator \(([\w:.]+)", last_words):
-            _refuse(_operator(match[1]), setting, _earlier_place(last_words))
-        raise LoadError(f"its registration would abort the process. Correct this:\n{_brief(last_words)}")
+    if may_clash or library.origin != "prebuilt":
+        named = {*namespaces, *blocks["implemented"]}
+        _try_elsewhere(library, setting, before, named if blocks["foreseeable"] else None)
     linker.open_library(library.path)
     added = _all_operators() - before
     # Python code in another thread may be registering too.
     return sorted(_in_namespaces(added, namespaces) if blocks["foreseeable"] else added)
+
+
+def _try_elsewhere(
+    library: Library, setting: Setting, operators: Collection[str], namespaces: set[str] | None
+) -> None:
+    """Raises if it aborts a process in which these namespaces, or else all, are as they are here."""
+    import torch
+
+    from opkiln._host.trial import abort_message
+
+    if namespaces is None:
+        # A namespace that Python has claimed may have no operator yet.
+        claimed = (
+            x.ns for x in gc.get_referrers(torch.library.Library) if isinstance(x, torch.library.Library)
+        )
+        namespaces = {*claimed, *(operator.partition("::")[0] for operator in operators)}
+    namespaces = namespaces.difference(_TORCHS_NAMESPACES, ["_"])
+    state: dict[str, Any] = {
+        name: {"owner": _claimed_at(name), "schemas": list[str]()} for name in namespaces
+    }
+    for name in {operator.partition(".")[0] for operator in _in_namespaces(operators, namespaces)}:
+        state[name.partition("::")[0]]["schemas"] += map(str, torch._C._jit_get_schemas_for_operator(name))
+    if (message := abort_message(library.path, _register_again, state)) is not None:
+        if match := re.search(r"register the namespace (\w+)", message):
+            _refuse(_namespace(match[1]), setting, _earlier_place(message))
+        if match := re.search(r"register an operator \(([\w:.]+)", message):
+            _refuse(_operator(match[1]), setting, _earlier_place(message))
+        raise LoadError(f"its registration would abort the process. Correct this:\n{_brief(message)}")
+
+
+def _register_again(state: dict[str, Any]) -> None:
+    """Runs in the trial's process, through torch's C interface, which takes no import and ignores a duplicate."""
+    core, handle = linker.open_library("libtorch_cpu.so"), ctypes.c_void_p()
+    for name, found in state.items():
+        if found["owner"] is not None:
+            file, _, line = found["owner"].rpartition(":")
+            core.aoti_torch_library_init_def(_kept(name), _kept(file), int(line or 0), ctypes.byref(handle))
+        core.aoti_torch_library_init_fragment(_kept(name), b"", 0, ctypes.byref(handle))
+        for schema in found["schemas"]:
+            core.aoti_torch_library_def(handle, schema.encode())
+
+
+_kept = functools.cache(os.fsencode)  # torch keeps the pointers
 
 
 def _adopted(library: Library) -> list[str]:
