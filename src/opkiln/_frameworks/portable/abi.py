@@ -117,7 +117,10 @@ def array_value(data: int, shape: Sequence[int]) -> Value:
 
 
 def scalar_bits(scalar: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", scalar))[0] if isinstance(scalar, float) else scalar)
+    """Returns the signed word that carries it to a kernel."""
+    if isinstance(scalar, float):
+        return int(struct.unpack("q", struct.pack("d", scalar))[0])
+    return int(scalar - 2**64 if scalar >= 2**63 else scalar)
 
 
 def scalar_from(bits: int, kind: type) -> Any:

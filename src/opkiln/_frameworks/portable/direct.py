@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from opkiln._frameworks.portable import abi
+from opkiln._frameworks.portable import abi, overlap
 from opkiln._frameworks.portable.operators import Operator
 from opkiln._frameworks.portable.schema import Parameter, Schema
 from opkiln._host import resources
@@ -25,6 +25,9 @@ class Arrays(Protocol):
     def device(self, array: Any) -> str: ...
 
     def address(self, array: Any) -> int: ...
+
+    def strides(self, array: Any) -> Sequence[int]:
+        """Returns them in bytes."""
 
     def is_dense(self, array: Any) -> bool: ...
 
@@ -50,6 +53,12 @@ def run(operator: Operator, arrays: Arrays, arguments: Sequence[Any]) -> list[An
     inputs = [given[parameter.position] for parameter in schema.arrays]
     devices = list(map(arrays.device, inputs))
     kernel = schema.kernel_for(list(map(arrays.dtype, inputs)), devices)
+    schema.require_fit(kernel, given)
+    if changed := [given[parameter.position] for parameter in schema.changed]:
+        overlap.require_separate(
+            schema,
+            [overlap.Layout(arrays.address(x), x.shape, arrays.strides(x), x.itemsize) for x in changed],
+        )
     shapes = operator.shapes.outputs(
         [
             value if p.role == abi.SCALAR else tuple(value.shape)

@@ -37,9 +37,12 @@ mlir.register_lowering(_on_a_served_device, _require_kernel)
 def bind(operator: Operator) -> Callable[..., Any]:
     schema = operator.schema
 
-    # Scalars are static by their bits, since 0.0 equals -0.0.
-    def traced(bits: Sequence[int], *arrays: Any) -> Any:
-        scalars = [abi.scalar_from(word, p.kind) for word, p in zip(bits, schema.scalars, strict=True)]
+    # A float is static by its bits, since 0.0 equals -0.0.
+    def traced(static: Sequence[Any], *arrays: Any) -> Any:
+        scalars = [
+            abi.scalar_from(value, float) if p.kind is float else value
+            for value, p in zip(static, schema.scalars, strict=True)
+        ]
         axes = frozenset().union(*map(_varying_axes, arrays))
         return _differentiable(operator, scalars)(*(_varying_over(axes, array) for array in arrays))
 
@@ -48,8 +51,9 @@ def bind(operator: Operator) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         arrays = [_array(schema, p, arguments[p.position]) for p in schema.arrays]
-        bits = tuple(abi.scalar_bits(_scalar(schema, p, arguments[p.position])) for p in schema.scalars)
-        found = dict(zip((*schema.changed, *schema.outputs), jitted(bits, *arrays), strict=True))
+        scalars = [_scalar(schema, p, arguments[p.position]) for p in schema.scalars]
+        static = tuple([abi.scalar_bits(value) if type(value) is float else value for value in scalars])
+        found = dict(zip((*schema.changed, *schema.outputs), jitted(static, *arrays), strict=True))
         return schema.returned([found.get(parameter) for parameter in schema.parameters])
 
     return call
@@ -69,6 +73,8 @@ def _varying_over(axes: frozenset[Any], array: Any) -> Any:
 def _array(schema: Schema, parameter: Parameter, value: Any) -> Any:
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         schema.refuse(parameter, f"must be a JAX array like the others, not {type(value).__name__}.")
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
     return value
 
 
@@ -113,6 +119,8 @@ def _ffi_call(
 ) -> Any:
     schema, dtypes = operator.schema, [array.dtype.name for array in arrays]
     kernels = schema.kernels_for(dtypes)
+    for kernel in kernels.values():
+        schema.require_fit(kernel, schema.in_order(arrays, scalars))
     # XLA never lets go of a name, so each build has its own.
     target = ".".join([operator.request.name, schema.name, *dtypes, operator.library.digest[:16]])
     if target not in _registered:
@@ -131,7 +139,9 @@ def _ffi_call(
         results.append(jax.ShapeDtypeStruct(shape, dtype))
     # The handler gets them in the order of their names, each of 8 bytes.
     attributes = {
-        f"s{p.position:02}_{p.name}": (np.float64 if p.kind is float else np.int64)(value)
+        f"s{p.position:02}_{p.name}": np.float64(value)
+        if p.kind is float
+        else np.int64(abi.scalar_bits(value))
         for p, value in zip(schema.scalars, scalars, strict=True)
     }
     aliases = {argument: result for result, argument in enumerate(changed)}

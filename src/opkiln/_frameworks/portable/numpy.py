@@ -26,14 +26,6 @@ class _Arrays:
             schema.refuse(parameter, "has a mask, which a kernel would not see. Pass its filled().")
         if parameter.role == abi.IN_OUT and (isinstance(value, np.generic) or not value.flags.writeable):
             schema.refuse(parameter, "is read-only, but the operator changes it. Pass a copy.")
-        if (
-            parameter.role == abi.IN_OUT
-            and any(n > 1 and not step for n, step in zip(value.shape, value.strides, strict=True))
-            and value.size
-        ):
-            schema.refuse(
-                parameter, "has elements that share memory, but the operator changes it. Pass a copy."
-            )
         return np.asanyarray(value)
 
     def dtype(self, array: Any) -> str:
@@ -44,6 +36,9 @@ class _Arrays:
 
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
+
+    def strides(self, array: Any) -> Sequence[int]:
+        return tuple(array.strides)
 
     def is_dense(self, array: Any) -> bool:
         return bool(array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative)

@@ -25,6 +25,8 @@ _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "paddle": "Tensor", "numpy": 
 class Operator:
     request: Request
     """The declaration that loaded it last."""
+    owner: object = None
+    """The `ext.ops` through which its function is pickled."""
     bindings: dict[str, Callable[..., Any]]
     """By framework, each made when its first array comes."""
     on_torch: Callable[..., Any]
@@ -34,7 +36,7 @@ class Operator:
         self.shapes = ShapeRule(schema)
         self.vjp: Callable[..., Any] | None = None
         self.forget_bindings()
-        self.function = _function_for(self)
+        self.function = Function(self)
 
     @runs_while_tracing
     def bind_torch(self) -> None:
@@ -107,9 +109,12 @@ def open_operators(library: Library, entry: str) -> Opened:
         except RuleError as error:
             raise pointing_at(schema.first, error) from None
 
-    def activate(request: Request, formulas: Formulas) -> None:
+    def activate(request: Request, formulas: Formulas, ops: object = None) -> None:
         _give_formulas(operators, request, formulas)
         for operator in operators.values():
+            # The formulas stay when an equal declaration without any loads the library again.
+            if formulas or operator.owner is None or operator.request != request:
+                operator.owner = ops
             operator.request = request
             try:
                 operator.shapes.require_complete()
@@ -145,19 +150,33 @@ def _give_formulas(operators: Mapping[str, Operator], request: Request, formulas
             operator.forget_bindings()
 
 
-def _function_for(operator: Operator) -> Callable[..., Any]:
-    schema = operator.schema
-    arity, first = len(schema.inputs), schema.arrays[0].position
+class Function:
+    """What `ext.ops.NAME` is. It takes any framework's arrays, and is pickled as that expression."""
 
-    def function(*arguments: Any, **named: Any) -> Any:
-        if named or len(arguments) != arity:
-            arguments = schema.bind(arguments, named)
-        if hasattr(arguments[first], "__torch_function__"):
+    def __init__(self, operator: Operator) -> None:
+        schema = operator.schema
+        self._operator, self._arity, self._first = operator, len(schema.inputs), schema.arrays[0].position
+        self.__name__ = self.__qualname__ = schema.name
+        self.__doc__ = on_one_line(schema.first.rule)
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        operator = self._operator
+        if named or len(arguments) != self._arity:
+            arguments = operator.schema.bind(arguments, named)
+        if hasattr(arguments[self._first], "__torch_function__"):
             # Two steps, since torch.compile runs the first and follows the second.
             operator.bind_torch()
             return operator.on_torch(*arguments)
         return operator.on_other(arguments)
 
-    function.__name__ = function.__qualname__ = schema.name
-    function.__doc__ = on_one_line(schema.first.rule)
-    return function
+    def __repr__(self) -> str:
+        return f"<portable operator {self.__doc__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._operator.owner, self.__name__)
+
+    def __copy__(self) -> Function:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Function:
+        return self

@@ -51,6 +51,9 @@ def bind(operator: Operator) -> Callable[..., Any]:
     schema = operator.schema
 
     def call(*arguments: Any) -> Any:
+        for parameter in schema.scalars:
+            if not getattr(arguments[parameter.position], "stop_gradient", True) and paddle.is_grad_enabled():
+                schema.refuse_derivative(parameter)
         is_wanted = any(not getattr(arguments[p.position], "stop_gradient", True) for p in schema.arrays)
         if is_wanted and paddle.is_grad_enabled() and (schema.outputs or schema.changed):
             return _call_with_gradient(operator, arguments)
@@ -100,8 +103,11 @@ class _Arrays:
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
+    def strides(self, array: Any) -> Sequence[int]:
+        return [step * array.itemsize for step in array.get_strides()]
+
     def is_dense(self, array: Any) -> bool:
-        return bool(array.is_contiguous())
+        return bool(array.is_contiguous()) and array.data_ptr() % array.itemsize == 0
 
     def dense_copy(self, array: Any) -> Any:
         return array.detach().clone().contiguous()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NoReturn
@@ -14,6 +16,8 @@ from opkiln._frameworks.portable.notation import Argument, Rule, RuleError, Size
 from opkiln._records import NamedTuple
 
 _TYPES = {"i": "In<T>", "o": "Out<T>", "m": "InOut<T>", "s": "a scalar"}
+# The greatest double that does not round to infinity as a float.
+_FLOAT_LIMIT = math.nextafter(2.0**128 - 2.0**103, 0)
 _EXPECTED = {bool: "a bool", int: "an integer", float: "a real number"}
 
 
@@ -27,8 +31,8 @@ class Parameter(NamedTuple):
     default: Any
     kind: type
     """For a scalar: bool, int or float."""
-    bounds: tuple[int, int]
-    """For an integer: what every kernel's type can hold."""
+    bounds: tuple[float, float]
+    """For a scalar: what every kernel's type can hold, and torch's too."""
 
 
 class Schema:
@@ -47,6 +51,10 @@ class Schema:
         self.arrays = [parameter for parameter in self.inputs if parameter.role != SCALAR]
         self.scalars = [parameter for parameter in self.inputs if parameter.role == SCALAR]
         self.changed = [parameter for parameter in self.inputs if parameter.role == IN_OUT]
+        self.unsigned = tuple(
+            p.position for p in self.scalars if any(k.dtypes[p.position] == "uint64" for k in self.kernels)
+        )
+        """The positions of the scalars that may be 2**63 or more."""
         by_name, listed = {p.name: p for p in self.parameters}, [output.name for output in rule.outputs]
         # The InOut arrays that the rule does not list, then what it lists.
         results = [*(p for p in self.changed if p.name not in listed), *map(by_name.__getitem__, listed)]
@@ -84,11 +92,28 @@ class Schema:
             wanted = {bool: bool, int: numbers.Integral, float: numbers.Real}[kind]
             if not isinstance(plain, wanted):
                 self.refuse(parameter, f"must be {_EXPECTED[kind]}, not {type(plain).__name__}.")
+            if kind is float and sys.float_info.max < abs(plain) < math.inf:
+                self.refuse(parameter, "is too large for a double. Pass a smaller number, or infinity.")
             value = kind(plain)
-        low, high = parameter.bounds
-        if kind is int and isinstance(value, int) and not low <= value <= high:
-            self.refuse(parameter, f"is {value}, but its C++ type holds only {low} to {high}.")
         return value
+
+    def require_fit(self, kernel: Kernel, inputs: Sequence[Any]) -> None:
+        """Checks the scalars among the inputs against the kernel's types. A symbol passes."""
+        for parameter in self.scalars:
+            value, (low, high) = inputs[parameter.position], parameter.bounds
+            if type(value) is parameter.kind and not low <= value <= high:
+                dtype = kernel.dtypes[parameter.position]
+                if not _holds(dtype, value):
+                    ends = (f"{n:.7g}" if type(n) is float else str(n) for n in _bounds_of(dtype))
+                    shown = value if type(value) is float or abs(value) < 2**128 else "over 128 bits long"
+                    self.refuse(parameter, f"is {shown}, but its C++ type holds only {' to '.join(ends)}.")
+
+    def refuse_derivative(self, parameter: Parameter) -> NoReturn:
+        self.refuse(
+            parameter,
+            "is a tensor that may be differentiated, but a scalar has no derivative. Pass a number, "
+            f"or make it an array: In<T> in C++ and {parameter.name}[] in the rule.",
+        )
 
     def kernels_for(self, dtypes: Sequence[str]) -> Mapping[str, Kernel]:
         """By device. `dtypes` are those of the input arrays."""
@@ -236,9 +261,8 @@ def _parameter(index: int, argument: Argument, kernels: Sequence[Kernel]) -> Par
     lows, highs = zip(*(_bounds_of(kernel.dtypes[index]) for kernel in kernels), strict=True)
     default = None if argument.default is None else kind(argument.default)
     name, sizes, _, text, column = argument
-    return Parameter(
-        index, name, kernels[0].roles[index], sizes, text, column, default, kind, (max(lows), min(highs))
-    )
+    bounds = (max(lows), min(*highs, 2**63 - 1 if kind is int else math.inf))
+    return Parameter(index, name, kernels[0].roles[index], sizes, text, column, default, kind, bounds)
 
 
 def _shown(role: str, dtype: str) -> str:
@@ -249,15 +273,16 @@ def _kind_of(dtype: str) -> type:
     return bool if dtype == "bool" else int if "int" in dtype else float
 
 
-def _bounds_of(dtype: str) -> tuple[int, int]:
+def _bounds_of(dtype: str) -> tuple[float, float]:
+    if _kind_of(dtype) is float:
+        limit = _FLOAT_LIMIT if dtype == "float32" else math.inf
+        return -limit, limit
     bits = int(dtype.partition("int")[2] or 64)
-    return (
-        (0, min(2**bits, 2**63) - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    )
+    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
-def _holds(dtype: str, default: float) -> bool:
+def _holds(dtype: str, value: float) -> bool:
     low, high = _bounds_of(dtype)
     if _kind_of(dtype) is float:
-        return not isinstance(default, bool)
-    return type(default) is _kind_of(dtype) and low <= default <= high
+        return not isinstance(value, bool) and not high < abs(value) < math.inf
+    return type(value) is _kind_of(dtype) and low <= value <= high

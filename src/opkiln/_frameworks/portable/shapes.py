@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from opkiln._errors import OpkilnError
+from opkiln._frameworks.portable.abi import scalar_bits
 from opkiln._frameworks.portable.notation import RuleError, Size, names_in
 from opkiln._frameworks.portable.schema import Parameter, Schema
 
@@ -72,7 +74,12 @@ class ShapeRule:
         schema = self._schema
         if self.function or any(parameter.sizes is None for parameter in schema.outputs):
             return [("?", 0, 0, 0)]
-        steps = [("<", p.position, *p.bounds) for p in schema.scalars if p.kind is int]
+        # A step compares bits as integers, so for a float it can bound only the positive side.
+        steps = [
+            ("<", p.position, int(p.bounds[0]) if p.kind is int else -(2**63), scalar_bits(p.bounds[1]))
+            for p in schema.scalars
+            if p.kind is not bool and p.bounds[1] < math.inf
+        ]
         for parameter in (p for p in (*schema.arrays, *schema.outputs) if p.sizes is not None):
             for size in parameter.sizes or ():
                 steps += self._steps_of(_BATCH if size is ... else size)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
+import threading
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import Any
 
@@ -22,10 +25,16 @@ _SHIM = (
     "torch_get_const_data_ptr", "torch_get_mutable_data_ptr", "aoti_torch_empty_strided", "aoti_torch_copy_",
     "aoti_torch_delete_tensor_object", "torch_parallel_for",
 )  # fmt: skip
+_FALLBACK = (
+    "_ZN5torch8autograd30autogradNotImplementedFallbackEv",
+    "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
+    "_ZN5torch11CppFunctionD1Ev",
+)
 _DEVICES = ("cpu", "cuda", "meta", "xpu", "mps", "privateuse1")
 
 # A call in another thread may still be using a binding that has been replaced.
 _kept: list[object] = []
+_in_this_thread = threading.local()
 
 
 class _Kind(ctypes.Structure):
@@ -49,14 +58,52 @@ class _Binding(ctypes.Structure):
 
 def register(namespace: str, name: str, entry: abi.TorchEntry) -> None:
     """For every device, so that a wrong one gets opkiln's message."""
-    core, library = _core(), c_void_p()
-    key, version = b"CompositeExplicitAutograd", ctypes.c_uint64(_INTERFACE_VERSION)
-    if core.aoti_torch_library_init_impl(
-        namespace.encode(), key, b"opkiln", 0, ctypes.byref(library)
-    ) or core.torch_library_impl(library, name.encode(), c_void_p(entry.function), version):
+    library, version = _library(namespace, "CompositeExplicitAutograd"), ctypes.c_uint64(_INTERFACE_VERSION)
+    if _core().torch_library_impl(library, name.encode(), c_void_p(entry.function), version):
         raise UnavailableError(
             f"torch {torch.__version__} refused a kernel for {namespace}::{name}. Upgrade opkiln."
         )
+
+
+def refuse_derivatives(namespace: str, name: str) -> bool:
+    """Registers torch's C++ kernel that raises for any derivative. Returns whether that was possible.
+
+    Neither Python nor the stable interface offers it. Its maker returns a C++ object, which must not be
+    moved, and only on x86-64 can ctypes say where to build one: in a hidden first argument.
+    """
+    core = _core()
+    if platform.machine() != "x86_64" or not all(hasattr(core, symbol) for symbol in _FALLBACK):
+        return False
+    make, add, destroy = (core[symbol] for symbol in _FALLBACK)
+    function = (c_int64 * 128)()  # many times the size of a torch::CppFunction
+    make(function)
+    add(_library(namespace, "Autograd"), name.encode(), function, 0)
+    destroy(function)
+    return True
+
+
+def as_numbers(inputs: Sequence[Any]) -> list[Any]:
+    """Reads the integers that have come through the dispatcher as text."""
+    return [int(value) if isinstance(value, str) else value for value in inputs]
+
+
+def call_unsigned(call: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Passes integers of 2**63 and more by their bits. Those are out of range, so the entry asks `_decide`."""
+    inputs = as_numbers(inputs)
+    _in_this_thread.unsigned = {at: v for at, v in enumerate(inputs) if type(v) is int and v >= 2**63}
+    try:
+        return call(*(abi.scalar_bits(value) if type(value) is int else value for value in inputs))
+    finally:
+        _in_this_thread.unsigned = {}
+
+
+def _library(namespace: str, key: str) -> c_void_p:
+    library = c_void_p()
+    if _core().aoti_torch_library_init_impl(
+        namespace.encode(), key.encode(), b"opkiln", 0, ctypes.byref(library)
+    ):
+        raise UnavailableError(f"torch {torch.__version__} refused kernels for {namespace}. Upgrade opkiln.")
+    return library
 
 
 def binding_for(operator: Operator) -> int:
@@ -104,12 +151,14 @@ def _choose_and_shape(operator: Operator, values: Any, kinds: Any, sizes: Any) -
         device = _names_by_code("device_type").get(kind.device_type, "another device")
         devices.append(device if kind.device_index < 0 else f"{device}:{kind.device_index}")
     kernel = schema.kernel_for(dtypes, devices)
+    unsigned = vars(_in_this_thread).pop("unsigned", {})
     inputs = [
-        schema.scalar(parameter, abi.scalar_from(value.scalar, parameter.kind))
+        unsigned.get(parameter.position, abi.scalar_from(value.scalar, parameter.kind))
         if parameter.role == abi.SCALAR
         else tuple(value.shape[: value.ndim])
         for parameter, value in zip(schema.inputs, values, strict=False)
     ]
+    schema.require_fit(kernel, inputs)
     used = 0
     for parameter, shape in zip(schema.outputs, operator.shapes.outputs(inputs), strict=True):
         if used + len(shape) > abi.MOST_SIZES:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from opkiln._errors import LoadError
-from opkiln._frameworks.portable import abi, torch_entry
+from opkiln._frameworks.portable import abi, overlap, torch_autograd, torch_entry
 from opkiln._frameworks.portable.fingerprint import fingerprint
 from opkiln._frameworks.portable.operators import Operator
 from opkiln._frameworks.portable.schema import Parameter, Schema
@@ -20,78 +21,57 @@ from opkiln._tracing import runs_while_tracing
 _PUBLIC, _PRIVATE = 0, 1
 _names: dict[tuple[str, str], Name] = {}
 _lock = threading.RLock()
+_compilations: weakref.WeakSet[object] = weakref.WeakSet()
+"""Those of torch.compile for which the fingerprints have been taken."""
 
 
-class Name:
-    def __init__(self, namespace: str, operator: Operator, entry: int) -> None:
-        schema = operator.schema
-        self.root, self.declaration = operator.request.root, _declaration(schema)
-        self._entry = schema.first.torch_entries[entry]
-        self._differentiable = False
-        self._traced_as: str | None = None
+class _Definition:
+    """An operator of the dispatcher, with all but the kernel that computes."""
+
+    operator: Operator
+
+    def __init__(self, namespace: str, schema: Schema, declaration: str) -> None:
         try:
             self._library = torch.library.Library(namespace, "FRAGMENT")
-            self._library.define(self.declaration, tags=(torch.Tag.pt2_compliant_tag,))
+            self._library.define(declaration, tags=(torch.Tag.pt2_compliant_tag,))
             self.overload = getattr(getattr(torch.ops, namespace), schema.name).default
         except (RuntimeError, ValueError, AttributeError) as error:
             raise LoadError(
                 f"torch cannot define {namespace}::{schema.name}: {str(error).partition('. ')[0]}. "
                 "Rename the extension or the operator."
             ) from None
-        self.serve(operator)
-        torch_entry.register(namespace, schema.name, self._entry)
         # The public function searches all loaded modules for its caller, which is slower than a warm load.
         self._library._register_fake(schema.name, self._fake)
+        self._refusal: Any = None
+        self._awaits_gradients = False
+        if schema.changed:  # torch's own way to resolve these takes the first result for the changed tensor
+            for key in ("Conjugate", "Negative"):
+                self._library.impl(schema.name, torch.library.fallthrough_kernel, key)
         if not schema.outputs and not schema.changed:  # it only checks, and would be dropped as unused
             torch.fx.node.has_side_effect(self.overload)
-        if schema.changed:
-            self._library.impl(schema.name, self._change_in_place, "ADInplaceOrView", with_keyset=True)
-
-    def serve(self, operator: Operator) -> None:
-        self.operator, self._formulas = operator, (operator.vjp, operator.shapes.function)
-        self._entry.binding = torch_entry.binding_for(operator)
-        if operator.vjp:
-            self.expect_gradients()
-        # Compiled code has the old shapes, dtypes and gradient built in.
-        if self._traced_as and self._traced_as != fingerprint(operator):
-            self._traced_as = None
-            if not torch.compiler.is_compiling():
-                torch.compiler.reset()
-
-    def serves(self, operator: Operator) -> bool:
-        return self.operator is operator and self._formulas == (operator.vjp, operator.shapes.function)
-
-    def _note_tracing(self) -> None:
-        """torch's caches on disk know an operator by its name alone. A gradient may call any of the others."""
-        if config := sys.modules.get("torch._inductor.config"):
-            keys = {}
-            for name in list(_names.values()):
-                name._traced_as = name._traced_as or fingerprint(name.operator)
-                keys[f"torch.ops.{name.overload}"] = name._traced_as
-            marked = config.unsafe_marked_cacheable_functions
-            if not keys.items() <= marked.items():
-                config.unsafe_marked_cacheable_functions = dict(sorted((marked | keys).items()))  # type: ignore[attr-defined]
+        elif torch_entry.refuse_derivatives(namespace, schema.name):
+            self._refusal = torch.library.get_kernel(self.overload, "AutogradCPU")
+            self._awaits_gradients = True
+        else:
+            self._library.impl(schema.name, self._differentiate, "Autograd", with_keyset=True)
 
     @runs_while_tracing
     def expect_gradients(self) -> None:
-        """A formula takes each call through Python, so an operator has one only if it needs one."""
-        with _lock:
-            if not self._differentiable and self.operator.schema.outputs and not self.operator.schema.changed:
-                torch.library.register_autograd(
-                    self.overload, _backward, setup_context=self._save, lib=self._library
-                )
-            self._differentiable = True
+        """Takes each call through Python from now on, so an operator does this only if it needs to."""
+        if self._awaits_gradients:
+            with _lock:
+                # These keys come before that of torch's kernel, so no call finds the operator without one.
+                for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta") * self._awaits_gradients:
+                    self._library.impl(self.overload, self._differentiate, key, with_keyset=True)
+                self._awaits_gradients = False
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.operator, schema = self.operator, self.operator.schema
-        ctx.scalars = [inputs[parameter.position] for parameter in schema.scalars]
-        outputs = (output,) if len(schema.outputs) == 1 else output
-        ctx.save_for_backward(*(inputs[parameter.position] for parameter in schema.arrays), *outputs)
+    def _differentiate(self, keys: Any, *arguments: Any) -> Any:
+        return torch_autograd.differentiate(self.operator, self.overload, self._refusal, keys, arguments)
 
     def _fake(self, *arguments: Any, **named: Any) -> Any:
         operator, schema = self.operator, self.operator.schema
-        self._note_tracing()
-        arguments = schema.bind(arguments, named)
+        _note_tracing()
+        arguments = torch_entry.as_numbers(schema.bind(arguments, named))
         tensors = [arguments[parameter.position] for parameter in schema.arrays]
         dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
         devices = [str(tensor.device) for tensor in tensors]
@@ -100,6 +80,7 @@ class Name:
         kernel = (
             next(iter(schema.kernels_for(dtypes).values())) if is_meta else schema.kernel_for(dtypes, devices)
         )
+        schema.require_fit(kernel, arguments)
         inputs = [tuple(value.shape) if isinstance(value, torch.Tensor) else value for value in arguments]
         outputs = tuple(
             tensors[0].new_empty(shape, dtype=getattr(torch, kernel.dtypes[parameter.position]))
@@ -107,16 +88,74 @@ class Name:
         )
         return outputs[0] if len(outputs) == 1 else outputs or None
 
+
+class Name(_Definition):
+    def __init__(self, namespace: str, operator: Operator, entry: int) -> None:
+        schema = operator.schema
+        self.root, self.declaration = operator.request.root, _declaration(schema)
+        super().__init__(namespace, schema, self.declaration)
+        self.unsigned: _Unsigned | None = None
+        self.traced_as: str | None = None
+        """Its fingerprint when torch last traced an operator."""
+        self._entry = schema.first.torch_entries[entry]
+        self.serve(operator)
+        torch_entry.register(namespace, schema.name, self._entry)
+        if schema.changed:
+            self._compute = torch.library.get_kernel(self.overload, "CPU")
+            for key in ("CPU", "CUDA"):
+                self._library.impl(schema.name, self._change_in_place, key, with_keyset=True)
+
+    def serve(self, operator: Operator) -> None:
+        self.operator, self._formulas = operator, (operator.vjp, operator.shapes.function)
+        self._entry.binding = torch_entry.binding_for(operator)
+        if operator.vjp or operator.schema.changed:
+            self.expect_gradients()
+        if operator.schema.unsigned:
+            self.unsigned = self.unsigned or _Unsigned(self)
+            self.unsigned.operator = operator
+        _compilations.clear()
+        # Compiled code has the old shapes, dtypes and gradient built in.
+        if self.traced_as and self.traced_as != fingerprint(operator, _published()):
+            self.traced_as = None
+            if not torch.compiler.is_compiling():
+                torch.compiler.reset()
+
+    def serves(self, operator: Operator) -> bool:
+        return self.operator is operator and self._formulas == (operator.vjp, operator.shapes.function)
+
     def _change_in_place(self, keys: Any, *arguments: Any) -> Any:
-        """Tells autograd of the change, as torch's own operators do."""
-        schema = self.operator.schema
-        if torch.is_grad_enabled() and any(arguments[p.position].requires_grad for p in schema.arrays):
-            self.operator.refuse_gradient()
-        torch.autograd.graph.increment_version(
-            [arguments[parameter.position] for parameter in schema.changed]
+        """Does what the native entry cannot, since it sees neither strides nor lazy signs."""
+        schema, passed = self.operator.schema, list(arguments)
+        changed = [arguments[parameter.position] for parameter in schema.changed]
+        if len(changed) > 1 or not changed[0].is_contiguous():
+            schema.require_one_device([str(arguments[p.position].device) for p in schema.arrays])
+            overlap.require_separate(schema, [_layout(tensor) for tensor in changed])
+        for parameter in schema.arrays:
+            tensor = passed[parameter.position]
+            if tensor.is_neg() or tensor.is_conj():
+                passed[parameter.position] = tensor.resolve_conj().resolve_neg()
+        torch._C._increment_version(changed)
+        found = self._compute.call_boxed(keys, *passed)
+        for parameter, tensor in zip(schema.changed, changed, strict=True):
+            if passed[parameter.position] is not tensor:
+                tensor.copy_(passed[parameter.position])
+        return found
+
+
+class _Unsigned(_Definition):
+    """A name's twin that takes its integers as text, since torch's own end at 2**63 - 1."""
+
+    def __init__(self, name: Name) -> None:
+        schema = name.operator.schema
+        super().__init__(
+            f"{name.overload.namespace}_opkiln_uint64", schema, _declaration(schema, as_text=True)
         )
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            return self.overload.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *arguments)
+        self.expect_gradients()
+        self._library.impl(
+            schema.name,
+            lambda *arguments: torch_entry.call_unsigned(name.overload, arguments),
+            "CompositeExplicitAutograd",
+        )
 
 
 def publish(request: Request, operators: Iterable[Operator]) -> None:
@@ -145,7 +184,8 @@ def name_for(operator: Operator) -> Name:
         namespace += f"_{operator.library.digest[:16]}"
         if (namespace, name) not in _names:
             _names[namespace, name] = Name(namespace, operator, _PRIVATE)
-        _names[namespace, name].serve(operator)
+        elif not _names[namespace, name].serves(operator):
+            _names[namespace, name].serve(operator)
         return _names[namespace, name]
 
 
@@ -166,12 +206,38 @@ def _require_swappable(request: Request, operator: Operator) -> None:
         )
 
 
-def _declaration(schema: Schema) -> str:
+def _published() -> list[Operator]:
+    return [name.operator for (space, _), name in list(_names.items()) if space == name.operator.request.name]
+
+
+def _note_tracing() -> None:
+    """torch's caches on disk know an operator by its name alone. A gradient may call any of the others."""
+    if not (config := sys.modules.get("torch._inductor.config")):
+        return
+    # What a formula reads may have changed since the last compilation.
+    compilation = torch._guards.TracingContext.try_get()
+    is_new = compilation is not None and compilation not in _compilations
+    if is_new:
+        _compilations.add(compilation)
+    keys = {}
+    for name in list(_names.values()):
+        if is_new or not name.traced_as:
+            name.traced_as = fingerprint(name.operator, _published())
+        keys[f"torch.ops.{name.overload}"] = name.traced_as
+    marked = config.unsafe_marked_cacheable_functions
+    if not keys.items() <= marked.items():
+        config.unsafe_marked_cacheable_functions = dict(sorted((marked | keys).items()))  # type: ignore[attr-defined]
+
+
+def _declaration(schema: Schema, as_text: bool = False) -> str:
+    has_defaults = not as_text and all((p.default or 0) < 2**63 for p in schema.scalars if p.kind is int)
+
     def declared(parameter: Parameter) -> str:
         if parameter.role == abi.SCALAR:
-            default = "" if parameter.default is None else f"={parameter.default}"
+            default = f"={parameter.default}" if has_defaults and parameter.default is not None else ""
+            integer = "str" if as_text else "SymInt"
             return (
-                f"{'SymInt' if parameter.kind is int else parameter.kind.__name__} {parameter.name}{default}"
+                f"{integer if parameter.kind is int else parameter.kind.__name__} {parameter.name}{default}"
             )
         return f"Tensor{f'(a{parameter.position}!)' * (parameter.role == abi.IN_OUT)} {parameter.name}"
 
@@ -179,11 +245,9 @@ def _declaration(schema: Schema) -> str:
     return f"{schema.name}({', '.join(map(declared, schema.inputs))}) -> ({outputs})"
 
 
-def _backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-    schema, saved = ctx.operator.schema, ctx.saved_tensors
-    arrays, outputs = saved[: len(schema.arrays)], saved[len(schema.arrays) :]
-    found = ctx.operator.gradients(grads, outputs, schema.in_order(arrays, ctx.scalars))
-    return tuple(schema.in_order(found, [None] * len(schema.scalars)))
+def _layout(tensor: torch.Tensor) -> overlap.Layout:
+    size = tensor.itemsize
+    return overlap.Layout(tensor.data_ptr(), tensor.shape, [step * size for step in tensor.stride()], size)
 
 
 def _holds(condition: Any) -> bool:
