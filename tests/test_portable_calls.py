@@ -248,7 +248,7 @@ def test_lazy_and_odd_arrays_are_read_rightly_or_refused():
         ops.add(torch.ones(2), torch.ones(2).to_sparse())
     with raises("add: argument 'b' is on meta, but 'a' is on cpu"):
         ops.add(torch.ones(2), torch.ones(2, device="meta"))
-    with raises("reverse_into: cannot write to the argument 'y'"):
+    with raises("reverse_into: argument 'y' has elements that share memory"):
         ops.reverse_into(torch.ones(2), torch.ones(1).expand(2))
     with raises("reverse_into: argument 'y' is read-only"):
         ops.reverse_into(np.ones(1, np.float32), np.frombuffer(bytes(4), np.float32))

@@ -91,7 +91,7 @@ def _read_by(function: FunctionType, code: CodeType) -> Iterator[object]:
             raise _UnknowableError from None
         for read in itertools.takewhile(_reads_an_attribute, steps[index + 1 :]):
             # The second is an Extension, on the way to its operators.
-            if not isinstance(value, ModuleType) and not type(value).__module__.startswith("opkiln._ext"):
+            if not isinstance(value, ModuleType) and type(value).__module__ != "opkiln._extension":
                 break
             # `ext.ops` lists an operator only once it is loaded, and a key must not start a build.
             if read.argval not in vars(value) and read.argval not in dir(value):

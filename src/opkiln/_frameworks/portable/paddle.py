@@ -117,7 +117,11 @@ class _Arrays:
 
     def changed(self, array: Any, content: Any) -> None:
         with paddle.no_grad():
-            if content is not array:
+            # Paddle assigns only to 1 to 6 dimensions.
+            if content is not array and array.is_contiguous():
+                flat = array.view([-1]) if array.ndim else array.unsqueeze(0)
+                flat[...] = content.flatten()
+            elif content is not array:
                 array[...] = content
             array._bump_inplace_version()
 

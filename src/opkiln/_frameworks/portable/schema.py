@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import sys
@@ -88,11 +89,13 @@ class Schema:
         """`value` as exactly a bool, an int or a float."""
         kind = parameter.kind
         if type(value) is not kind:
-            plain = value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+            plain: Any = (
+                value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+            )
             wanted = {bool: bool, int: numbers.Integral, float: numbers.Real}[kind]
             if not isinstance(plain, wanted):
                 self.refuse(parameter, f"must be {_EXPECTED[kind]}, not {type(plain).__name__}.")
-            if kind is float and sys.float_info.max < abs(plain) < math.inf:
+            if kind is float and type(plain) is not float and _overflows(plain, sys.float_info.max):
                 self.refuse(parameter, "is too large for a double. Pass a smaller number, or infinity.")
             value = kind(plain)
         return value
@@ -100,13 +103,12 @@ class Schema:
     def require_fit(self, kernel: Kernel, inputs: Sequence[Any]) -> None:
         """Checks the scalars among the inputs against the kernel's types. A symbol passes."""
         for parameter in self.scalars:
-            value, (low, high) = inputs[parameter.position], parameter.bounds
-            if type(value) is parameter.kind and not low <= value <= high:
-                dtype = kernel.dtypes[parameter.position]
-                if not _holds(dtype, value):
-                    ends = (f"{n:.7g}" if type(n) is float else str(n) for n in _bounds_of(dtype))
-                    shown = value if type(value) is float or abs(value) < 2**128 else "over 128 bits long"
-                    self.refuse(parameter, f"is {shown}, but its C++ type holds only {' to '.join(ends)}.")
+            value, dtype = inputs[parameter.position], kernel.dtypes[parameter.position]
+            is_number = type(value) in (int, float)
+            if is_number and not _holds(dtype, value):
+                ends = (f"{n:.7g}" if type(n) is float else str(n) for n in _bounds_of(dtype))
+                shown = value if type(value) is float or abs(value) < 2**128 else "over 128 bits long"
+                self.refuse(parameter, f"is {shown}, but its C++ type holds only {' to '.join(ends)}.")
 
     def refuse_derivative(self, parameter: Parameter) -> NoReturn:
         self.refuse(
@@ -273,6 +275,7 @@ def _kind_of(dtype: str) -> type:
     return bool if dtype == "bool" else int if "int" in dtype else float
 
 
+@functools.cache
 def _bounds_of(dtype: str) -> tuple[float, float]:
     if _kind_of(dtype) is float:
         limit = _FLOAT_LIMIT if dtype == "float32" else math.inf
@@ -281,8 +284,12 @@ def _bounds_of(dtype: str) -> tuple[float, float]:
     return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
+def _overflows(value: Any, limit: float) -> bool:
+    return bool(limit < abs(value) < math.inf)
+
+
 def _holds(dtype: str, value: float) -> bool:
     low, high = _bounds_of(dtype)
     if _kind_of(dtype) is float:
-        return not isinstance(value, bool) and not high < abs(value) < math.inf
+        return not isinstance(value, bool) and not _overflows(value, high)
     return type(value) is _kind_of(dtype) and low <= value <= high

@@ -23,7 +23,7 @@ def bind(operator: Operator) -> Callable[..., Any]:
     schema, name = operator.schema, name_for(operator)
     overload, positions = name.overload, tuple(parameter.position for parameter in schema.arrays)
     unsigned = name.unsigned.overload if name.unsigned else None
-    ranges = tuple((p.position, p.kind, *p.bounds) for p in schema.scalars)
+    ranges: tuple[Any, ...] = tuple((p.position, p.kind, *p.bounds) for p in schema.scalars)
     # torch.compile cannot read a record's fields.
     scalars: list[Any] = [SimpleNamespace(**parameter._asdict()) for parameter in schema.scalars]
 
@@ -69,7 +69,9 @@ def _is_huge(value: Any) -> bool:
 
 
 def _scalar(schema: Schema, parameter: Parameter, value: Any) -> Any:
-    if isinstance(value, _SYMBOLS[parameter.kind]):
+    # torch.compile shows a symbolic size as an int.
+    is_size = is_dynamo_compiling() and type(value) is int and parameter.kind is float
+    if is_size or isinstance(value, _SYMBOLS[parameter.kind]):
         return value
     if isinstance(value, torch.Tensor) and value.is_floating_point() and _has_derivative(value):
         schema.refuse_derivative(parameter)

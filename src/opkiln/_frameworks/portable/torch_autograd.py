@@ -50,7 +50,7 @@ def _record(operator: Operator, arguments: Sequence[Any], outputs: tuple[Any, ..
         _C._functorch.set_single_level_autograd_function_allowed(was_allowed)
 
 
-class PortableOperator(torch.autograd.function._SingleLevelFunction):
+class PortableOperator(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: tuple[Operator, Sequence[Any], tuple[Any, ...]], *arrays: Any) -> Any:
         ctx.operator, ctx.scalars, outputs = call

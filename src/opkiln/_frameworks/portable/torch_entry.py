@@ -82,9 +82,9 @@ def refuse_derivatives(namespace: str, name: str) -> bool:
     return True
 
 
-def as_numbers(inputs: Sequence[Any]) -> list[Any]:
+def as_numbers(inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Reads the integers that have come through the dispatcher as text."""
-    return [int(value) if isinstance(value, str) else value for value in inputs]
+    return tuple([int(value) if isinstance(value, str) else value for value in inputs])
 
 
 def call_unsigned(call: Callable[..., Any], inputs: Sequence[Any]) -> Any:

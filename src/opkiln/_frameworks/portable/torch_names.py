@@ -21,6 +21,7 @@ from opkiln._tracing import runs_while_tracing
 _PUBLIC, _PRIVATE = 0, 1
 _names: dict[tuple[str, str], Name] = {}
 _lock = threading.RLock()
+"""Guards registrations. Nothing waits, compiles or calls a user's function while it is held."""
 _compilations: weakref.WeakSet[object] = weakref.WeakSet()
 """Those of torch.compile for which the fingerprints have been taken."""
 
@@ -58,10 +59,12 @@ class _Definition:
     @runs_while_tracing
     def expect_gradients(self) -> None:
         """Takes each call through Python from now on, so an operator does this only if it needs to."""
-        if self._awaits_gradients:
-            with _lock:
+        if not self._awaits_gradients:
+            return
+        with _lock:
+            if self._awaits_gradients:
                 # These keys come before that of torch's kernel, so no call finds the operator without one.
-                for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta") * self._awaits_gradients:
+                for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
                     self._library.impl(self.overload, self._differentiate, key, with_keyset=True)
                 self._awaits_gradients = False
 
@@ -113,9 +116,11 @@ class Name(_Definition):
         if operator.schema.unsigned:
             self.unsigned = self.unsigned or _Unsigned(self)
             self.unsigned.operator = operator
+
+    def forget_compiled(self) -> None:
+        """Compiled code has the old shapes, dtypes and gradient built in."""
         _compilations.clear()
-        # Compiled code has the old shapes, dtypes and gradient built in.
-        if self.traced_as and self.traced_as != fingerprint(operator, _published()):
+        if self.traced_as and self.traced_as != fingerprint(self.operator, _published()):
             self.traced_as = None
             if not torch.compiler.is_compiling():
                 torch.compiler.reset()
@@ -160,6 +165,7 @@ class _Unsigned(_Definition):
 
 def publish(request: Request, operators: Iterable[Operator]) -> None:
     """Makes them torch.ops.EXTENSION.NAME: all of them, or none if one cannot be."""
+    replaced = []
     with _lock:
         for operator in operators:
             _require_swappable(request, operator)
@@ -171,22 +177,28 @@ def publish(request: Request, operators: Iterable[Operator]) -> None:
                 _names[key].operator.forget_bindings()
                 operator.forget_bindings()
                 _names[key].serve(operator)
+                replaced.append(_names[key])
+    for name in replaced:
+        name.forget_compiled()
 
 
 def name_for(operator: Operator) -> Name:
     """Whoever still holds an operator that a later build has replaced gets its own code, by a private name."""
     namespace, name = operator.request.name, operator.schema.name
+    if (namespace, name) not in _names:
+        publish(operator.request, [operator])
+    if _names[namespace, name].operator is operator:
+        return _names[namespace, name]
+    namespace += f"_{operator.library.digest[:16]}"
     with _lock:
         if (namespace, name) not in _names:
-            publish(operator.request, [operator])
-        if _names[namespace, name].operator is operator:
-            return _names[namespace, name]
-        namespace += f"_{operator.library.digest[:16]}"
-        if (namespace, name) not in _names:
             _names[namespace, name] = Name(namespace, operator, _PRIVATE)
-        elif not _names[namespace, name].serves(operator):
-            _names[namespace, name].serve(operator)
-        return _names[namespace, name]
+        private = _names[namespace, name]
+        if private.serves(operator):
+            return private
+        private.serve(operator)
+    private.forget_compiled()
+    return private
 
 
 def _require_swappable(request: Request, operator: Operator) -> None:
