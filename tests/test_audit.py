@@ -13,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
@@ -571,9 +572,9 @@ def test_run_paths_that_will_not_last_are_warnings(project):
     ]
 
 
-def wheel(project, members):
-    path = project.folder / "p-1-py3-none-any.whl"
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+def wheel(project, members, tag="py3-none-any", compression=zipfile.ZIP_DEFLATED):
+    path = project.folder / f"p-1-{tag}.whl"
+    with zipfile.ZipFile(path, "w", compression) as archive:
         for name, content in members.items():
             archive.writestr(name, content if isinstance(content, bytes) else content.read_bytes())
     return path
@@ -642,6 +643,29 @@ BAD_INPUT = {
         lambda project, library: wheel(project, {"../a.so": library}).read_bytes(),
         "outside its folder",
     ),
+    **{
+        f"{name}.whl": (
+            lambda project, library, members=members: wheel(
+                project, {"b.so": library} | members
+            ).read_bytes(),
+            expected,
+        )
+        for name, members, expected in [
+            ("empty", {"a.so": b""}, "is empty"),
+            ("pointer", {"a.so.1": b"version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
+            ("link", {"a.so": b"b.so"}, "is not a library"),
+            ("module", {f"a{EXTENSION_SUFFIXES[0]}": b"MZ"}, "is not an ELF file"),
+            ("newline", {"a\n.so": b""}, "unprintable name"),
+            ("nested", {"b.so/c.so": b""}, "cannot unpack"),
+        ]
+    },
+    **{
+        f"{suffix}.whl": (
+            lambda project, library, suffix=suffix: wheel(project, {f"a.{suffix}": b"MZ"}).read_bytes(),
+            f"a.{suffix} in",
+        )
+        for suffix in ("pyd", "dll", "dylib")
+    },
     "big.whl": (oversized, "unpacks to 6.0 GiB, past the limit of 4 GiB"),
 }
 
@@ -693,3 +717,43 @@ def test_a_damaged_library_gets_a_report_or_one_line(project):
         damaged.write_bytes(data)
         status, output, errors = command(damaged)
         assert (status, errors.count("\n")) == (1, 1) or " here" in output.splitlines()[-1]
+
+
+def test_a_wheels_tags_must_admit_this_python_and_machine(project):
+    own, machine = f"cp3{sys.version_info.minor}", os.uname().machine
+    expected = {
+        f"{own}-{own}-linux_{machine}": [],
+        f"cp38-abi3-manylinux2014_{machine}.manylinux_2_99_{machine}": [],
+        "py2.py3-none-any": [],
+        "py2-none-any": ["python"],
+        f"cp38-cp38-linux_{machine}": ["python"],
+        f"cp399-abi3-linux_{machine}": ["python"],
+        f"pp311-pypy311_pp73-linux_{machine}": ["python"],
+        f"{own}-{own}-win_amd64": ["platform"],
+        f"py3-none-macosx_11_0_{machine}": ["platform"],
+        f"py3-none-musllinux_1_2_{machine}": ["platform"],
+        f"py3-none-manylinux_2_99_{machine}": ["platform"],
+        "py3-none-manylinux_2_17_s390x": ["platform"],
+        "renamed": ["platform"],
+    }
+    members = {"p-1.dist-info/WHEEL": b"Wheel-Version: 1.0\nTag: py3-none-win32\n"}
+
+    found = {
+        tag: [each["verdict"] for each in audit(wheel(project, members, tag))["problems"]] for tag in expected
+    }
+
+    assert found == expected
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_damaged_archive_gets_a_report_or_one_line(project, compression):
+    members = {"p/a.py": b"print(1)\n" * 50, "p/a.so": shared(project, "dep.c", DEFINES_F)}
+    path, chance = wheel(project, members, compression=compression), random.Random(0)
+    whole = path.read_bytes()
+
+    for place in [55, 200, *chance.sample(range(-130, 40), 25)]:
+        data = bytearray(whole)
+        data[place] ^= 0xFF
+        path.write_bytes(data)
+        status, output, errors = command(path)
+        assert (status, errors.count("\n")) == (1, 1) or (place not in (55, 200) and "loads here" in output)

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
-import shutil
 import sysconfig
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Sequence
+from importlib.machinery import EXTENSION_SUFFIXES
 
 from opkiln import _host
-from opkiln._audit import library
+from opkiln._audit import library, tags
 from opkiln._audit.environment import LIBRARY_NAME, Environment
 from opkiln._audit.findings import AuditError, Finding, Report
 from opkiln._audit.scope import Unpacked
 from opkiln._host.elf import BrokenElfError, ElfError, ElfFile
 
 _SIZE_LIMIT = 4 * 2**30
-"""Of the wheel, and of its libraries once unpacked."""
+"""Of the wheel, and of its files once unpacked."""
 _INSTALLED_AT_THE_TOP = re.compile(r"^[^/]+\.data/(platlib|purelib)/")
+_TAG = r"[\w.]+-[\w.]+-[\w.]+"
+_FOR_ANOTHER_SYSTEM = (".pyd", ".dll", ".dylib")
+# ELF, Windows, and Mach-O of one or several architectures.
+_BINARY_STARTS = (b"\x7fELF", b"MZ", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_LINKER_SCRIPT = re.compile(rb"\b(INPUT|GROUP)\s*\(")
+_BLOCK = 2**20
 
 
 def audit(path: str, environment: Environment) -> Report:
     with tempfile.TemporaryDirectory(prefix="opkiln-audit-") as scratch:
         root = os.path.realpath(scratch)
-        wheel = Unpacked(root, _native(path, root, _unpack(path, root)), sysconfig.get_path("platlib"))
+        members, stated = _unpack(path, root)
+        wheel = Unpacked(root, _native(path, root, members), sysconfig.get_path("platlib"))
         reports = []
         for member in wheel.libraries:
             try:
@@ -47,44 +54,54 @@ def audit(path: str, environment: Environment) -> Report:
         )  # fmt: skip
         return list({(f.verdict, f.subject, f.user): f for f in renamed}.values())
 
+    # An installer goes by the file's name.
+    named = re.fullmatch(rf"[^-]+-[^-]+(?:-\d[^-]*)?-({_TAG})\.whl", os.path.basename(path))
+    unfit = tags.objections(os.path.basename(path), [named[1]] if named else stated)
     return Report(
         list(map(inside, wheel.libraries)),
-        merged([finding for report in reports for finding in report.problems]),
+        unfit + merged([finding for report in reports for finding in report.problems]),
         merged([finding for report in reports for finding in report.warnings]),
         sorted({name for report in reports for name in report.frameworks}),
     )
 
 
-def _unpack(path: str, root: str) -> list[str]:
-    """Only the libraries, as plain files. zipfile yields no more bytes than a member declares."""
-    targets = []
+def _unpack(path: str, root: str) -> tuple[list[str], list[str]]:
+    """Gives the libraries, as plain files, and the tags in WHEEL. The rest is read only for its checksums."""
+    targets, stated = [], []
     try:
         _require_within_limit(path, os.path.getsize(path), "is")
         with zipfile.ZipFile(path) as archive:
-            members = [member for member in archive.infolist() if LIBRARY_NAME.search(member.filename)]
+            members = archive.infolist()
+            if not members:
+                raise zipfile.BadZipFile("it has no files")
+            # zipfile yields no more bytes than a member declares.
             _require_within_limit(path, sum(member.file_size for member in members), "unpacks to")
             for member in members:
-                target = os.path.normpath(os.path.join(root, _INSTALLED_AT_THE_TOP.sub("", member.filename)))
-                if not target.startswith(f"{root}/"):
-                    raise AuditError(
-                        f"{path} has a file outside its folder, {member.filename!r}. Do not install it."
-                    )
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                with archive.open(member) as source, open(target, "wb") as copy:
-                    shutil.copyfileobj(source, copy, 2**20)
-                targets.append(target)
+                name = member.filename
+                target = os.path.normpath(os.path.join(root, _INSTALLED_AT_THE_TOP.sub("", name)))
+                if not f"{target}/".startswith(f"{root}/") or not name.isprintable():
+                    fault = "outside its folder" if name.isprintable() else "with an unprintable name"
+                    raise AuditError(f"{path} has a file {fault}, {name!r}. Do not install it.")
+                is_library = LIBRARY_NAME.search(name) or name.lower().endswith(_FOR_ANOTHER_SYSTEM)
+                if is_library:
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                    targets.append(target)
+                with archive.open(member) as source, open(target if is_library else os.devnull, "wb") as copy:
+                    while block := source.read(_BLOCK):
+                        copy.write(block)
+                        if re.fullmatch(r"[^/]+\.dist-info/WHEEL", name):
+                            stated += re.findall(rf"(?m)^Tag: *({_TAG})", block.decode(errors="replace"))
     except AuditError:
         raise
-    # zipfile raises RuntimeError for encryption and for a compression that it lacks.
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+    except Exception as error:  # each decompressor has exceptions of its own, and bzip2's is an OSError
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise AuditError(
+                f"cannot unpack {path} ({error.strerror}). Check that file, and the space in TMPDIR."
+            ) from None
         raise AuditError(
             f"{path} is truncated or not a wheel ({error}). Download or build it again."
         ) from None
-    except OSError as error:
-        raise AuditError(
-            f"cannot unpack {path} ({error.strerror or error}). Check that file, and the space in TMPDIR."
-        ) from None
-    return sorted(set(targets))
+    return sorted(set(targets)), stated
 
 
 def _require_within_limit(path: str, size: int, verb: str) -> None:
@@ -101,17 +118,27 @@ def _native(path: str, root: str, members: Sequence[str]) -> list[str]:
     for member in members:
         try:
             with ElfFile(member) as file:
-                if file.machine != _host.machine():
-                    foreign.append(member)
-                elif file.is_library():
-                    native.append(member)
+                (native if file.machine == _host.machine() and file.is_library() else foreign).append(member)
         except BrokenElfError as error:
             raise library.unreadable(_label(path, root, member), error) from None
         except ElfError:
+            _refuse_placeholder(member, _label(path, root, member))
             foreign.append(member)
-    if foreign and not native:
-        library.require_library(foreign[0], _label(path, root, foreign[0]))
+    for member in foreign:
+        if not native or member.endswith(EXTENSION_SUFFIXES[0]):
+            library.require_library(member, _label(path, root, member))
     return native
+
+
+def _refuse_placeholder(member: str, label: str) -> None:
+    """Refuses a file that has a library's name, and is neither a binary of any system nor a linker script."""
+    with open(member, "rb") as file:
+        start = file.read(4096)
+    if start.startswith(b"version https://git-lfs"):
+        raise AuditError(f"{label} is a Git LFS pointer. Run `git lfs pull`, and build the wheel again.")
+    is_known = start.startswith(_BINARY_STARTS) or _LINKER_SCRIPT.search(start)
+    if not is_known and re.search(r"\.so(\.\d+)*$", member):
+        raise AuditError(f"{label} is {'not a library' if start else 'empty'}. Download or build it again.")
 
 
 def _label(path: str, root: str, member: str) -> str:

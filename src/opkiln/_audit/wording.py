@@ -206,6 +206,9 @@ _WORDS = {
     "python": Words(
         "built for another Python", ("this one imports {detail}",), "Install or make a build for this Python."
     ),
+    "platform": Words(
+        "built for another platform", ("this one is {detail}",), "Install or make a wheel for this platform."
+    ),
     "python.symbol": Words(
         "not in this Python, so built for another version of it",
         ("neither the interpreter nor its library exports it",),
