@@ -1,6 +1,7 @@
 """Real servers for the cluster tests, on loopback or in network namespaces of their own."""
 
 import contextlib
+import http.server
 import json
 import os
 import signal
@@ -156,6 +157,63 @@ class _Relaying(socketserver.BaseRequestHandler):
                 self.request.sendall(data)
         with contextlib.suppress(OSError):
             self.request.shutdown(socket.SHUT_RDWR)
+
+
+class PlainS3(http.server.ThreadingHTTPServer):
+    """Keeps objects in memory. `missing` and `conditional` are its statuses for an absent key and a conditional put."""
+
+    def __init__(self, missing=404, conditional=None):
+        super().__init__(("127.0.0.1", 0), _Storing)
+        self.objects, self.missing, self.conditional, self.refuses_all = {}, missing, conditional, False
+        self.variables = S3(None, self.server_port, None).variables()
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+class _Storing(http.server.BaseHTTPRequestHandler):
+    def answer(self, status, body=b""):
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", f'"{hash(body)}"')
+        self.send_header("Last-Modified", self.date_time_string())
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def do_GET(self):
+        if self.server.refuses_all:
+            self.answer(403)
+        elif self.path in self.server.objects:
+            self.answer(200, self.server.objects[self.path])
+        else:
+            self.answer(self.server.missing)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_PUT(self):
+        body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        if server.refuses_all:
+            self.answer(403)
+        elif server.conditional and {"If-Match", "If-None-Match"} & {*map(str.title, self.headers)}:
+            self.answer(server.conditional)
+        elif "If-None-Match" in self.headers and self.path in server.objects:
+            self.answer(412)
+        else:
+            server.objects[self.path] = body
+            self.answer(200)
+
+    def do_POST(self):
+        """A client deletes by posting a list of keys."""
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        key = body.partition(b"<Key>")[2].partition(b"</Key>")[0]
+        self.server.objects.pop(f"/cache/{key.decode()}", None)
+        self.answer(200, b"<DeleteResult><Deleted><Key>%s</Key></Deleted></DeleteResult>" % key)
+
+    def log_message(self, *message):
+        pass
 
 
 class Hosts:

@@ -20,9 +20,11 @@ import pytest
 import opkiln
 from opkiln._cache import digest
 from opkiln._remote import bucket, entries
+from opkiln._remote.address import RemoteError, parse_address
 from opkiln._resolve import fleet
+from opkiln._variants import Record
 from tests.installers import Environment
-from tests.servers import READER, SECRET_KEY, Hosts, Relay, free_ports, s3_server
+from tests.servers import READER, SECRET_KEY, Hosts, PlainS3, Relay, free_ports, s3_server
 from tests.support import ANSWER, REPOSITORY, finish, output_of, program, wait_until
 
 LOAD = "ext = opkiln.Extension('answer', 'answer.c', framework='ctypes'); print(ext.ops.answer(), ext.status().origin)"
@@ -248,6 +250,88 @@ def test_the_ranks_of_a_node_wait_for_a_silent_remote_only_once(project, folder)
 
     assert all("remote: the remote cache" in error and "did not answer" in error for error in errors)
     assert sum("opkiln: the remote cache" in error for error in errors) == 1
+
+
+def test_a_folder_without_hard_links_is_filled_and_read(project, folder):
+    project.write(
+        "links.c",
+        """
+        #include <errno.h>
+        int link(const char *from, const char *to) { errno = EPERM; return -1; }
+        int linkat(int a, const char *from, int b, const char *to, int flags) { errno = EPERM; return -1; }
+        """,
+    )
+    without = {"LD_PRELOAD": project.extension("links", "links.c").build()}
+
+    done = finish(project.start(LOAD, **PUSH, **without))
+
+    assert done.stdout.strip() == "1 build" and "remote cache" not in done.stderr
+    assert project.run(LOAD, OPKILN_CACHE_DIR=project.folder / "other", **without) == "1 remote"
+    assert not list((folder / "leases").iterdir())
+
+
+@pytest.mark.parametrize("quirk", [{"conditional": 501}, {"conditional": 400}, {"missing": 403}], ids=str)
+def test_a_server_with_a_quirk_is_filled_and_read(project, node, monkeypatch, quirk):
+    monkeypatch.setitem(bucket._RETRIES, "max_retries", 0)
+    with PlainS3(**quirk) as server:
+        for origin, variables in (("build", PUSH), ("remote", {})):
+            for value in (1, 2):
+                project.answer(value)
+                assert node(**server.variables, **variables) == (value, origin)
+
+    assert not [path for path in server.objects if "/leases/" in path]
+
+
+def test_a_refused_key_leaves_the_others_in_use_and_a_refusal_of_all_is_reported(project, node):
+    project.answer()
+    with PlainS3(missing=403) as server:
+        project.environment |= server.variables
+        project.run(LOAD, OPKILN_REMOTE=None)
+        assert project.command("cache", "push").returncode == 0
+        missing_first = f"opkiln.load('other', 'answer.c', framework='ctypes'); {LOAD}"
+        assert project.run(missing_first, OPKILN_CACHE_DIR=project.folder / "other") == "1 remote"
+
+        server.refuses_all = True
+        for variables in ({}, PUSH):
+            _, origin, warning = node(**variables)
+            assert origin == "build" and "refused access" in warning and "the credentials" in warning
+
+
+def test_a_process_that_can_start_no_thread_is_told_so(folder, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+
+    with pytest.raises(RemoteError, match="none can be started. Raise the limit"):
+        bucket.Bucket(parse_address(str(folder)), may_be_exposed=False, writes=True)
+
+
+def test_an_entry_stays_good_when_records_gain_a_field(folder, node, monkeypatch):
+    node(**PUSH)
+    monkeypatch.setitem(Record.__annotations__, "later", "str")
+    assert node() == (1, "remote")
+
+    rewrite(folder, lambda entry: entry["record"].pop("machine"))
+    assert "unknown format" in node()[2]
+
+
+def test_a_child_that_inherits_obstore_and_then_imports_opkiln_uses_the_remote(project, node):
+    project.answer()
+    code = f"""if True:
+        import os, obstore.store
+        store = obstore.store.from_url(os.environ["OPKILN_REMOTE"], client_options={{"allow_http": True}})
+        store.put("note", b"1")
+        if os.fork() == 0:
+            import opkiln
+            {LOAD}
+            os._exit(0)
+        os.wait()
+    """
+    with PlainS3() as server:
+        node(**server.variables, **PUSH)
+
+        assert output_of(project.spawn([sys.executable, "-uc", code], **server.variables)) == "1 remote"
 
 
 def test_a_folder_that_anyone_may_write_needs_trusted_keys(project, folder, node):

@@ -22,6 +22,10 @@ class NoAnswer(RemoteError):
     """Trying again would cost the same wait."""
 
 
+class Refused(RemoteError):
+    """One object may not be read. S3 says so of a missing one too, unless the reader may list the bucket."""
+
+
 class Address(NamedTuple):
     kind: str
     """"bucket", "folder" or "site"."""

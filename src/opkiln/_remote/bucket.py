@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import stat
@@ -11,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from opkiln._remote.address import Address, NoAnswer, RemoteError
+from opkiln._remote.address import Address, NoAnswer, Refused, RemoteError
 from opkiln._remote.entries import LAYOUT
 
 _T = TypeVar("_T")
@@ -27,9 +28,16 @@ _RETRIES = {
     "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=2), "base": 2},
 }
 _NO_BUCKET = "NoSuchBucket|ContainerNotFound"
+_FORBIDDEN = r"\b403 |Permission ?[Dd]enied"
+_BAD_CREDENTIALS = (
+    r"\b401 |Unauthenticated|InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken"
+    "|InvalidSecurity|RequestTimeTooSkewed|AuthenticationFailed"
+)
+_NO_THREAD = "needs a thread, and none can be started. Raise the limit on processes (ulimit -u, pids.max)"
 _CAUSES = {
+    r"spawn (?:worker )?thread|os error 11\b|code: 11\b": _NO_THREAD,
     _NO_BUCKET: "has no such bucket. Create it, or correct OPKILN_REMOTE",
-    r"\b40[13] |Permission ?[Dd]enied|Unauthenticated": "refused access. Check the credentials and their rights",
+    f"{_FORBIDDEN}|{_BAD_CREDENTIALS}": "refused access. Check the credentials and their rights",
     "PanicException": "has a malformed endpoint or credential. Give the endpoint a scheme, and drop any newline",
     "without LOCATION": "is in another region. Set AWS_REGION",
     "(?i)certificate": "has a certificate that this machine does not trust. See SSL_CERT_FILE",
@@ -66,7 +74,7 @@ class Bucket:
         self._store: Any = self._call(lambda: _open(obstore.store, address, may_be_exposed, writes))
 
     def get(self, path: str, limit: int) -> Found | None:
-        """For a small object. Raises TooLarge."""
+        """For a small object. Raises TooLarge and Refused."""
 
         def read() -> Found:
             result = self._store.get(path)
@@ -77,7 +85,7 @@ class Bucket:
         return self._unless_absent(read)
 
     def download(self, path: str, limit: int, into: str) -> bool:
-        """False if there is no such object. Raises TooLarge."""
+        """False if there is no such object. Raises TooLarge and Refused."""
         result = self._unless_absent(lambda: self._store.get(path))
         if result is None:
             return False
@@ -92,7 +100,7 @@ class Bucket:
         self._call(lambda: self._store.put(path, data), len(data))
 
     def replace(self, path: str, data: bytes, earlier: Found | None) -> bool:
-        """Writes only if the object is still `earlier`, or still absent. A folder can check only the latter."""
+        """Writes only if the object is still `earlier`, or still absent, as far as the store can check that."""
         mode = "create" if earlier is None else "overwrite" if self._is_folder else earlier.version
 
         def write() -> bool:
@@ -100,6 +108,14 @@ class Bucket:
                 self._store.put(path, data, mode=mode)
             except self._taken:
                 return False
+            except Exception:
+                # Servers without conditional writes, and folders without hard links, fail in many ways.
+                # A race costs only a compile, and any other fault shows again in the plain write.
+                if earlier is None:
+                    with contextlib.suppress(Exception):
+                        self._store.head(path)
+                        return False
+                self._store.put(path, data)
             return True
 
         return self._call(write, len(data))
@@ -121,6 +137,14 @@ class Bucket:
                 if re.search(_NO_BUCKET, str(error)):
                     raise
                 return None
+            except Exception as error:
+                text = f"{type(error).__name__} {error}"
+                if not re.search(_FORBIDDEN, text) or re.search(_BAD_CREDENTIALS, text):
+                    raise
+                raise Refused(
+                    f"{self._title} refused access to an entry, which may only be missing. "
+                    "Grant the rights to get and to list, and check the credentials."
+                ) from None
 
         return self._call(attempt)
 
@@ -136,9 +160,7 @@ class Bucket:
                 errors.append(error)
 
         seconds = DEADLINE_SECONDS + size / SLOWEST_BYTES_PER_SECOND
-        thread = threading.Thread(target=run, name="opkiln-remote", daemon=True)
-        thread.start()
-        thread.join(seconds)
+        start_thread(run, self._title).join(seconds)
         if results:
             return results[0]
         if not errors:
@@ -147,9 +169,18 @@ class Bucket:
             )
         raise (
             errors[0]
-            if isinstance(errors[0], TooLarge)
+            if isinstance(errors[0], TooLarge | Refused)
             else RemoteError(f"{self._title} {_cause_of(errors[0])}.")
         )
+
+
+def start_thread(work: Callable[[], None], title: str = "the remote cache") -> threading.Thread:
+    thread = threading.Thread(target=work, name="opkiln-remote", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        raise RemoteError(f"{title} {_NO_THREAD}.") from None
+    return thread
 
 
 def _open(stores: Any, address: Address, may_be_exposed: bool, writes: bool) -> Any:

@@ -9,7 +9,7 @@ from opkiln._cache import digest
 from opkiln._cache.publish import publish, work_folder
 from opkiln._cache.store import RESULTS_PER_KEY, Result, Store
 from opkiln._remote import entries
-from opkiln._remote.address import RemoteError, parse_address
+from opkiln._remote.address import Refused, RemoteError, parse_address
 from opkiln._remote.bucket import TooLarge
 from opkiln._remote.entries import Entry
 from opkiln._remote.forked import open_bucket
@@ -116,9 +116,12 @@ class RemoteCache:
         line = entries.line_for(key, entry, self._keys)
         self.bucket.put(entries.pack_path(entry), entries.pack(entry, folder))
         for _ in range(_INDEX_WRITES):
+            refusal = None
             try:
                 found = self.bucket.get(entries.index_path(key), entries.LARGEST_INDEX)
                 earlier = entries.read_index(found.data) if found else []
+            except Refused as error:  # if it is only missing, it can be created
+                found, earlier, refusal = None, [], error
             except ValueError:
                 return self.bucket.put(entries.index_path(key), entries.write_index([line]))
             if line in earlier:
@@ -132,6 +135,6 @@ class RemoteCache:
                 entries.index_path(key), entries.write_index([line, *kept][:RESULTS_PER_KEY]), found
             ):
                 return None
-        raise RemoteError(
+        raise refusal or RemoteError(
             f"{self.title} kept changing while {entry['record']['name']} was pushed. Push again."
         )

@@ -23,6 +23,11 @@ LAYOUT = "v1"
 LARGEST_INDEX = 2**26
 LARGEST_LIBRARY = 2**32
 _BLOCK = 2**20
+# Those of format 1. A field that `Record` gains later is missing from the entries that remotes hold already.
+_REQUIRED_FIELDS = {
+    "format", "name", "file", "framework", "facts", "machine", "python", "glibc", "libstdcxx", "cpu", "cuda",
+    "preloads", "soname", "needs", "companions", "contents",
+}  # fmt: skip
 
 
 class Entry(TypedDict):
@@ -53,7 +58,7 @@ class Line(NamedTuple):
         """Raises ValueError, KeyError or TypeError for one that no opkiln wrote."""
         entry: Entry = json.loads(self.text)
         record, files = entry["record"], entry["files"]
-        if record["format"] != RECORD_FORMAT or not Record.__annotations__.keys() <= record.keys():
+        if not 1 <= record["format"] <= RECORD_FORMAT or _REQUIRED_FIELDS - record.keys():
             raise ValueError("its record is of an unknown format")
         if not all(re.fullmatch(r"[^./\0][^/\0]*", name) for name in files):
             raise ValueError("it names a file outside its own folder")

@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Literal, Self
 
-from opkiln._remote.address import RemoteError
-from opkiln._remote.bucket import Bucket, Found, TooLarge
+from opkiln._remote.address import Refused, RemoteError
+from opkiln._remote.bucket import Bucket, Found, TooLarge, start_thread
 from opkiln._remote.entries import LAYOUT
 
 HEARTBEAT_SECONDS = 5.0
@@ -66,8 +66,7 @@ class Lease:
     def acquire(self) -> bool:
         if not self._bucket.replace(self._path(self._generation), f"0 {self._token}".encode(), None):
             return False
-        self._heart = threading.Thread(target=self._beat, name="opkiln-lease", daemon=True)
-        self._heart.start()
+        self._heart = start_thread(self._beat)
         return True
 
     def wait(self, waiting_for: Callable[[str], None], expects_successor: bool) -> Outcome:
@@ -78,6 +77,8 @@ class Lease:
                 found = self._bucket.get(self._path(self._generation), _LARGEST)
             except TooLarge:
                 return self._pass_over()
+            except Refused:
+                found = None
             silence = time.monotonic() - heard
             if not found:
                 if last is not None:

@@ -11,7 +11,7 @@ from opkiln._cache import digest, upkeep
 from opkiln._cache.inputs import Checker
 from opkiln._cache.store import Store
 from opkiln._job import Job
-from opkiln._remote.address import NoAnswer, RemoteError
+from opkiln._remote.address import NoAnswer, Refused, RemoteError
 from opkiln._remote.cache import MALFORMED, RemoteCache
 from opkiln._remote.entries import Entry, index_path
 from opkiln._remote.lease import Lease
@@ -173,6 +173,11 @@ class Fleet:
     def _trying(self, action: str) -> Iterator[None]:
         try:
             yield
+        except Refused as error:
+            # It is about one entry. A node that pushes will learn from its writes whether its rights are at fault.
+            self.reasons[str(error)] = None
+            if action == "writing" or not self._pushes():
+                self._complain(str(error))
         except RemoteError as error:
             _failures[self._identity, action] = (time.monotonic(), str(error))
             self._complain(str(error))
