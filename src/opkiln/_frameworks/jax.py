@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import importlib.util
 import re
-from collections.abc import Callable
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from opkiln._errors import LoadError, UnavailableError
+from opkiln._errors import UnavailableError
 from opkiln._frameworks import modules
 from opkiln._frameworks.base import Framework, Opened, Setting, package_folder
 from opkiln._host.linker import open_library
@@ -19,12 +16,6 @@ from opkiln._variants import Library
 
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
-
-_PLATFORMS = {"": "cpu", "_cuda": "CUDA"}
-_OLDEST_API = (0, 1)
-_METADATA_EXTENSION = 1
-_CALL_FRAME_SIZE = 168  # a handler insists on exactly this
-_Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Adapter(Framework):
@@ -77,79 +68,15 @@ class Adapter(Framework):
         import jax  # noqa: F401
 
     def open(self, library: Library, setting: Setting) -> Opened:
+        from opkiln._frameworks import xla
+
         contents = library.record["contents"]
         handle = open_library(library.path)
         module = modules.import_module(library) if contents["module"] else None
-        offered = {*contents["functions"], *(modules.public_names(module) if module else ())}
-
-        def find(name: str) -> Any:
-            # XLA never lets go of a name, so each build has its own.
-            target = f"{library.record['name']}.{name}.{library.digest[:16]}"
-            for suffix, platform in _PLATFORMS.items():
-                if name + suffix in contents["functions"]:
-                    address = ctypes.cast(handle[name + suffix], ctypes.c_void_p).value
-                elif name + suffix in offered and module:
-                    address = _address_in(module, name + suffix)
-                else:
-                    continue
-                if not address:
-                    return getattr(module, name + suffix)
-                self._register(target, name + suffix, address, platform)
-            import jax
-
-            return functools.partial(jax.ffi.ffi_call, target)
-
+        functions = {
+            name: ctypes.cast(handle[name], ctypes.c_void_p).value or 0 for name in contents["functions"]
+        }
+        members = {name: getattr(module, name) for name in modules.public_names(module)} if module else {}
+        names = {form for name in (*functions, *members) for form in (name, xla.operator_name(name))}
         hint = "Define it with XLA_FFI_DEFINE_HANDLER_SYMBOL, and do not hide it with -fvisibility=hidden."
-        return Opened({*offered, *(name.removesuffix("_cuda") for name in offered)}, find, hint, module)
-
-    def _register(self, target: str, name: str, address: int, platform: str) -> None:
-        import jax
-
-        # JAX may only queue a registration, and a bad one then fails the first array operation of any kind.
-        version = _api_version(_Handler(address))
-        if version is None:
-            raise LoadError(
-                f"{name!r} is not an XLA FFI handler. Define it with XLA_FFI_DEFINE_HANDLER_SYMBOL."
-            )
-        if not _OLDEST_API <= version <= self._api:
-            raise LoadError(
-                "the handler {!r} is built for XLA FFI {}.{}, but this jaxlib takes {}.{} to {}.{}. ".format(
-                    name, *version, *_OLDEST_API, *self._api
-                )
-                + "Build it against this jaxlib's headers, or install the jax that it was built for."
-            )
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(_Handler(address)), platform=platform)
-
-
-def _address_in(module: ModuleType, name: str) -> int | None:
-    """The pointer in the capsule that an attribute is or returns; None for any other attribute."""
-    value = getattr(module, name)
-    if callable(value) and not isinstance(value, type):
-        try:
-            value = value()
-        except TypeError:
-            return None
-    if type(value).__name__ != "PyCapsule":
-        return None
-    text, pointer, capsule = ctypes.c_char_p, ctypes.c_void_p, ctypes.py_object
-    label = ctypes.PYFUNCTYPE(text, capsule)(("PyCapsule_GetName", ctypes.pythonapi))(value)
-    return int(
-        ctypes.PYFUNCTYPE(pointer, capsule, text)(("PyCapsule_GetPointer", ctypes.pythonapi))(value, label)
-    )
-
-
-def _api_version(handler: Callable[[int], int | None]) -> tuple[int, int] | None:
-    """Asks as XLA does. The structures of xla/ffi/api/c_api.h are laid out here as 64-bit words."""
-
-    def words(*first: int) -> ctypes.Array[ctypes.c_uint64]:
-        return (ctypes.c_uint64 * 32)(*first)
-
-    # A handler checks sizes through the API, and calls it to make an error if it dislikes one.
-    refuse = _Handler(lambda arguments: 1)
-    api = words(256, 0, 24, 0, 0, 0, *[ctypes.cast(refuse, ctypes.c_void_p).value or 0] * 26)
-    metadata = words(256, 24)
-    extension = words(32, _METADATA_EXTENSION, 0, ctypes.addressof(metadata))
-    frame = words(_CALL_FRAME_SIZE, ctypes.addressof(extension), ctypes.addressof(api))
-    if handler(ctypes.addressof(frame)) or not metadata[3]:
-        return None
-    return metadata[3] & 0xFFFFFFFF, metadata[3] >> 32
+        return Opened(names, xla.Handlers(library, functions, members, self._api).find, hint, module)
