@@ -1,11 +1,13 @@
 import os
 import shutil
+import subprocess
 import sys
+import textwrap
 
 import pytest
 
 import opkiln
-from tests.support import python_module
+from tests.support import program, python_module
 from tests.test_concurrency import WITHOUT_LOCKS
 from tests.torch_builds import needs_cpu_build
 
@@ -197,3 +199,152 @@ def test_a_mistyped_option_is_warned_of(sums, caplog):
     assert [record.message.split("the option ")[1] for record in caplog.records] == [
         "OPTON. Check its spelling."
     ]
+
+
+HEAD = "cmake_minimum_required(VERSION 3.20)\nproject(p C)\nadd_library(p SHARED p.c)\n"
+
+
+def small(project, lists, source, **fields):
+    project.write("CMakeLists.txt", HEAD + textwrap.dedent(lists))
+    project.write("p.c", source)
+    return project.extension("p", cmake={"target": "p"}, **fields)
+
+
+def backdate(project, name, text):
+    os.utime(project.write(name, text), (1e9, 1e9))
+
+
+def archive(project, name, value):
+    """Writes lib/libNAME.a, whose function NAME returns the value."""
+    source = project.write(f"lib/{name}.c", f"int {name}(void) {{ return {value}; }}")
+    subprocess.run(
+        f"gcc -c {name}.c && ar rc lib{name}.a {name}.o", shell=True, cwd=source.parent, check=True
+    )
+    os.utime(source.with_name(f"lib{name}.a"), (1e9, 1e9))
+
+
+def test_generated_files_follow_their_scripts_and_inputs_whatever_their_dates(project):
+    extension = small(
+        project,
+        """
+        set(S ${CMAKE_SOURCE_DIR})
+        add_custom_command(OUTPUT a.h COMMAND sh ${S}/a.sh > a.h)
+        add_custom_command(OUTPUT b.in COMMAND cp -p ${S}/b.txt b.in DEPENDS b.txt)
+        add_custom_command(OUTPUT b.h COMMAND cp -p b.in b.h DEPENDS ${CMAKE_BINARY_DIR}/b.in)
+        add_custom_command(OUTPUT ${S}/c.h COMMAND cp c.txt c.h DEPENDS c.txt WORKING_DIRECTORY ${S})
+        add_custom_command(OUTPUT d.h COMMAND sh ${S}/d.sh ${S} DEPFILE d.d)
+        execute_process(COMMAND sh e.sh WORKING_DIRECTORY ${S} OUTPUT_VARIABLE E OUTPUT_STRIP_TRAILING_WHITESPACE)
+        target_compile_definitions(p PRIVATE E=${E})
+        target_sources(p PRIVATE a.h b.h ${S}/c.h d.h)
+        target_include_directories(p PRIVATE ${CMAKE_BINARY_DIR})
+        add_custom_command(TARGET p POST_BUILD COMMAND cp $<TARGET_FILE:p> ${S}/copy.so)
+        """,
+        "".join(f'#include "{name}.h"\n' for name in "abcd") + "int sum(void) { return A + B + C + D + E; }",
+    )
+    project.write("d.sh", 'cp "$1/d.txt" d.h; echo "d.h: $1/d.txt" > d.d')
+    texts = {"a.sh": "echo '#define A {}'", "e.sh": "echo {}"}
+    texts |= {f"{name}.txt": f"#define {name.upper()} {{}}" for name in "bcd"}
+    for name, text in texts.items():
+        project.write(name, text.format(0))
+    assert extension.load().sum() == 0
+
+    for total, (name, text) in enumerate(texts.items(), 1):
+        backdate(project, name, text.format(1))
+        assert (name, extension.load().sum()) == (name, total)
+    assert project.extension("p", cmake={"target": "p"}).status().origin == "cache"
+
+
+def test_what_flags_name_is_an_input(project):
+    extension = small(
+        project,
+        """
+        set(S ${CMAKE_SOURCE_DIR})
+        target_compile_options(p PRIVATE -MMD @${S}/flags.rsp -I${S}/early)
+        target_include_directories(p SYSTEM PRIVATE system)
+        target_link_options(p PRIVATE -Wl,--version-script=${S}/p.map)
+        target_link_libraries(p PRIVATE one ${S}/lib/libtwo.a)
+        """,
+        "#include <value.h>\nint one(void), two(void), three(void);\nint more(void) { return 9; }\n"
+        "int sum(void) { return VALUE + FLAG + one() + two() + three(); }",
+        libraries=["three"],
+        library_dirs=["lib"],
+    )
+    project.write("system/value.h", "#define VALUE 0")
+    project.write("flags.rsp", "-DFLAG=0")
+    project.write("p.map", "{ global: sum; local: *; };")
+    for name in ("one", "two", "three"):
+        archive(project, name, 0)
+    assert (extension.load().sum(), dir(extension.ops)) == (0, ["sum"])
+
+    changes = [
+        (backdate, "system/value.h", "#define VALUE 1"),
+        (backdate, "early/value.h", "#define VALUE 2"),
+        (backdate, "flags.rsp", "-DFLAG=1"),
+        *((archive, name, 1) for name in ("one", "two", "three")),
+    ]
+    for total, (change, name, value) in enumerate(changes, 1):
+        change(project, name, value)
+        assert (name, extension.load().sum()) == (name, total)
+    backdate(project, "p.map", "{ global: sum; more; local: *; };")
+    assert extension.load().more() == 9
+
+
+def test_a_header_that_is_generated_no_longer_does_not_linger(project):
+    folders = "target_include_directories(p PRIVATE ${CMAKE_BINARY_DIR} include)\n"
+    project.write("include/value.h", "#define VALUE 1")
+    project.write("value.in", "#define VALUE 2")
+
+    for lists, value in (("", 1), ("configure_file(value.in value.h)", 2), ("", 1)):
+        extension = small(project, folders + lists, "#include <value.h>\nint value(void) { return VALUE; }")
+        assert extension.load().value() == value
+
+
+def test_a_recursive_glob_does_not_find_the_tree_in_a_cache_inside_the_project(project, monkeypatch):
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(project.root / ".cache"))
+    lists = "enable_language(CXX)\nfile(GLOB_RECURSE all *.c *.cpp)\ntarget_sources(p PRIVATE ${all})"
+    extension = small(project, lists, "int parts;\nint total(void) { return parts; }")
+    assert (extension.load().total(), extension.status().origin) == (0, "build")
+    assert "main" not in dir(extension.ops)
+    assert project.extension("p", cmake={"target": "p"}).status().origin == "cache"
+
+    opkiln.load_inline("other", "int other;", framework="ctypes")
+    with pytest.raises(opkiln.BuildError, match=r"finds \S+main\.cpp.*OPKILN_CACHE_DIR"):
+        extension.load()
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(project.cache))
+    shutil.rmtree(project.root / ".cache")
+    assert extension.load().total() == 0
+
+
+def test_an_exported_variable_that_cmake_does_not_read_is_named(project, monkeypatch):
+    archive(project, "zed", 7)
+    monkeypatch.setenv("ZED_LIBRARY", str(project.root / "lib/libzed.a"))
+    monkeypatch.setenv("ZED_HINT", "/nowhere")
+    lists = "find_library(ZED_LIBRARY zed HINTS $ENV{ZED_HINT})\ntarget_link_libraries(p ${ZED_LIBRARY})"
+    extension = small(project, lists, "int zed(void);\nint value(void) { return zed(); }")
+
+    with pytest.raises(opkiln.BuildError, match=r'environment has ZED_LIBRARY, but.*"options"'):
+        extension.load()
+
+    options = {"ZED_LIBRARY": os.environ["ZED_LIBRARY"]}
+    assert extension.specialize("given", cmake={"options": options}).ops.value() == 7
+
+
+def test_a_library_that_needs_python_does_not_fail_cmakes_test_of_the_compiler(project):
+    project.write("needy.c", "int Py_IsInitialized(void);\nint needy(void) { return Py_IsInitialized(); }")
+    subprocess.run(["gcc", "-shared", "-fPIC", "needy.c", "-o", "libneedy.so"], cwd=project.root, check=True)
+    source = "int needy(void);\nint value(void) { return needy(); }"
+
+    assert small(project, "", source, libraries=["needy"], library_dirs=["."]).ops.value() == 1
+    with pytest.raises(opkiln.BuildError, match=r"(?s)-labsent.*'library_dirs'.*making the CMake target"):
+        small(project, "", source, libraries=["absent"]).load()
+
+
+def test_a_project_that_enables_cuda_needs_the_cuda_field(project):
+    program("nvcc")
+    project.write("k.cu", 'extern "C" int value() { return __CUDACC_VER_MAJOR__ > 0; }')
+    extension = small(project, "enable_language(CUDA)\ntarget_sources(p PRIVATE k.cu)", "int unused;")
+
+    with pytest.raises(opkiln.DeclarationError, match=r'enables CUDA.*cuda="required"'):
+        extension.load()
+
+    assert extension.specialize("gpu", cuda="required", cuda_archs="8.0").ops.value() == 1

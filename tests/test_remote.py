@@ -303,7 +303,7 @@ def test_a_process_that_can_start_no_thread_is_told_so(folder, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
 
-    with pytest.raises(RemoteError, match="none can be started. Raise the limit"):
+    with pytest.raises(RemoteError, match=r"none can be started\. Raise the limit"):
         bucket.Bucket(parse_address(str(folder)), may_be_exposed=False, writes=True)
 
 

@@ -114,7 +114,7 @@ def _require_within_limit(path: str, size: int, verb: str) -> None:
 
 def _native(path: str, root: str, members: Sequence[str]) -> list[str]:
     """A wheel may carry linker scripts, and libraries for other machines beside those for this one."""
-    native, foreign = [], []
+    native, foreign = list[str](), list[str]()
     for member in members:
         try:
             with ElfFile(member) as file:

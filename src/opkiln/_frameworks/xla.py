@@ -292,13 +292,12 @@ def _metadata(handler: Callable[[int], int | None]) -> tuple[tuple[int, int] | N
         return (ctypes.c_uint64 * 32)(*first)
 
     # A handler calls the API only to make an error, whose message is the third word of the arguments.
-    @_Handler
     def refuse(arguments: int) -> int:
         complaints.append(ctypes.c_char_p.from_address(arguments + 16).value or b"")
         return 1
 
-    other = _Handler(lambda arguments: 1)
-    entries = [ctypes.cast(entry, ctypes.c_void_p).value or 0 for entry in (refuse, *[other] * 25)]
+    create, other = _Handler(refuse), _Handler(lambda arguments: 1)
+    entries = [ctypes.cast(entry, ctypes.c_void_p).value or 0 for entry in (create, *[other] * 25)]
     api = words(256, 0, 24, 0, 0, 0, *entries)
     metadata = words(256, 24)
     extension = words(32, _METADATA_EXTENSION, 0, ctypes.addressof(metadata))

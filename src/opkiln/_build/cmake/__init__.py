@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import os
+import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from opkiln._build import plan, record
-from opkiln._build.cmake import model, variables
+from opkiln._build.cmake import advice, model, reads, variables
 from opkiln._build.cmake.tree import Tree, build_tree
 from opkiln._build.progress import Progress
 from opkiln._build.requirements import cmake_tool
-from opkiln._build.runner import compile_count
+from opkiln._build.runner import Outcome, compile_count
 from opkiln._build.workshop import Workshop
+from opkiln._cache.anchors import is_within
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.observe import merge
 from opkiln._errors import BuildError, DeclarationError
@@ -35,12 +38,13 @@ def build_target(
     source_dir = _source_dir(shop, project)
     with build_tree(shop, source_dir) as tree:
         progress.activity = f"building {name}: configuring with CMake"
-        configured = _configure(shop, project, source_dir, tree)
+        configured, explain = _configure(shop, project, source_dir, tree)
         targets = model.targets_for(tree.folder, project.target, name)
         progress.activity = f"building {name}: making {project.target}"
-        search = [folder for target in targets for folder in target.include_dirs]
         jobs = compile_count(job.settings, job.framework.compile_memory, bool(job.cuda))
-        parts, objects = tree.make(project.target, search, jobs)
+        outcome, parts, objects = tree.make(project.target, jobs)
+        if outcome.status:
+            raise explain(f"making the CMake target {project.target}", outcome)
         files = _collect(targets, shop.folder())
         groups = [group for target in targets for group in target.flag_groups]
         described = record.describe(name, files[0], job.framework, objects, _common_cpu(shop, groups))
@@ -76,12 +80,15 @@ def _source_dir(shop: Workshop, project: CMakeProject) -> str:
     return folder
 
 
-def _configure(shop: Workshop, project: CMakeProject, source_dir: str, tree: Tree) -> Inputs | None:
-    """Always from an empty CMake cache, so that a removed option or a new glob result cannot linger."""
+def _configure(
+    shop: Workshop, project: CMakeProject, source_dir: str, tree: Tree
+) -> tuple[Inputs | None, Callable[[str, Outcome], BuildError]]:
+    """Gives what the scripts read, and a function that words the failure of a step."""
+    # Always from an empty CMake cache, so that a removed option or a new glob result cannot linger.
     model.ask(tree.folder)
     trace = os.path.join(shop.folder(), "trace.json")
     observer = shop.observer([os.path.join(source_dir, "CMakeLists.txt")])
-    options = variables.handed_in(shop) | dict(project.options)
+    options = variables.handed_in(shop, tree.folder) | dict(project.options)
     argv = [
         *(cmake_tool("cmake"), "-S", source_dir, "-B", tree.folder, "-G", "Ninja"),
         *("--trace-expand", "--trace-format=json-v1", f"--trace-redirect={trace}"),
@@ -90,16 +97,42 @@ def _configure(shop: Workshop, project: CMakeProject, source_dir: str, tree: Tre
     outcome = shop.runner.run(
         argv, shop.root, shop.environment | variables.flag_environment(shop, tree.folder)
     )
+    calls = model.read_trace(trace)
+    # CMake's own scripts lie wherever it is installed.
+    files = {call.file for call in calls}
+    own = {file for file in files if shop.is_own(file) and not re.search(r"/cmake[-.\d]*/Modules/", file)}
+    if not shop.toolkit and advice.enables_cuda([call for call in calls if call.file in own]):
+        raise DeclarationError(
+            f"extension {shop.job.request.name!r}: its CMake project enables CUDA, but its 'cuda' field "
+            f"gives it none. {advice.CUDA_REMEDY}"
+        )
+
+    def explain(step: str, failed: Outcome) -> BuildError:
+        remedies = advice.exported_in_vain(failed.output, calls, own, options)
+        if not shop.toolkit and re.search("CUDA|nvcc", failed.output.partition("CMake Error")[2]):
+            remedies += f"\n{advice.CUDA_REMEDY}"
+        return shop.error(step, failed, remedies)
+
     if outcome.status:
-        raise shop.error("configuring", outcome)
+        raise explain("configuring", outcome)
+    scripts = model.configure_inputs(tree.folder)
+    asked = model.what_scripts_asked(calls, [path for path in scripts if shop.is_own(path)])
+    # A glob that reaches into the tree would find CMake's trial sources, and what earlier builds generated.
+    tops = [pattern.partition("/**/")[0] for _, pattern in asked.queries if "/**/" in pattern]
+    is_globbed = is_within(tree.folder, shop.store.top) and any(
+        is_within(tree.folder, top) or fnmatch.fnmatch(tree.folder, f"{top}/*") for top in tops
+    )
+    if is_globbed or tree.has_leftovers(asked.written):
+        tree.start_anew(outside_the_cache=is_globbed)
+        return _configure(shop, project, source_dir, tree)
     unused = outcome.output.partition("Manually-specified variables were not used")[2].split()
     for name in (name for name, _ in project.options if name in unused):
         warn_once(
             f"the CMake project of {shop.job.request.name} does not use the option {name}. Check its spelling."
         )
-    scripts = model.configure_inputs(tree.folder)
-    asked = model.what_scripts_asked(trace, [path for path in scripts if shop.is_own(path)])
     observer.read([*scripts, *filter(os.path.isfile, asked.read)])
+    for words, folders in asked.commands:
+        reads.note_unless_written(reads.files_in_command(shop, words, folders), observer)
     anchored = [path for path in asked.tested if shop.job.anchors.abstract(path) != path]
     observer.sought(["/"], [path.lstrip("/") for path in anchored])
     observer.asked(_anchored(shop, asked.queries))
@@ -109,7 +142,8 @@ def _configure(shop: Workshop, project: CMakeProject, source_dir: str, tree: Tre
     copies.read(filter(os.path.isfile, asked.copied))
     copies.read(str(path) for folder in copied_folders for path in Path(folder).rglob("*") if path.is_file())
     tree.note_copied(copies.inputs)
-    return None if observer.unsettled or copies.unsettled else merge([observer.inputs, copies.inputs])
+    is_settled = not observer.unsettled and not copies.unsettled
+    return merge([observer.inputs, copies.inputs]) if is_settled else None, explain
 
 
 def _anchored(shop: Workshop, queries: Sequence[tuple[str, str]]) -> list[str]:

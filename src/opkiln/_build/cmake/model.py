@@ -21,9 +21,14 @@ _READING = re.compile(r"READ|STRINGS|MD5|SHA[\d_]+|SIZE|COPY_FILE")
 class Target(NamedTuple):
     kind: str
     artifact: str
-    include_dirs: list[str]
     flag_groups: list[tuple[str, str]]
     """Language and flags, for each set of files that is compiled alike."""
+
+
+class Call(NamedTuple):
+    file: str
+    command: str
+    words: list[str]
 
 
 class Asked(NamedTuple):
@@ -35,6 +40,10 @@ class Asked(NamedTuple):
     tested: list[str]
     queries: list[tuple[str, str]]
     """Globs and environment variables."""
+    commands: list[tuple[list[str], list[str]]]
+    """The words of each command or trial compile, and the folders that its paths may start from."""
+    written: list[str]
+    """The names of the files that they generate."""
 
 
 def ask(tree: str) -> None:
@@ -69,7 +78,6 @@ def targets_for(tree: str, name: str, extension: str) -> list[Target]:
             Target(
                 data["type"],
                 os.path.join(tree, data.get("artifacts", [{"path": ""}])[0]["path"]),
-                [include["path"] for group in groups for include in group.get("includes", ())],
                 [(_LANGUAGES.get(group["language"], ""), _flags_of(group)) for group in groups],
             )
         )
@@ -88,18 +96,17 @@ def configure_inputs(tree: str) -> list[str]:
     return list(dict.fromkeys(os.path.join(data["paths"]["source"], item["path"]) for item in inputs))
 
 
-def what_scripts_asked(trace: str, scripts: Sequence[str]) -> Asked:
-    read, copied, tested, queries = [], [], [], []
+def what_scripts_asked(calls: Sequence[Call], scripts: Sequence[str]) -> Asked:
+    read, copied, tested, queries, commands = [], [], [], [], []
     for script in scripts:
         text = Path(script).read_text(encoding="utf-8", errors="replace")
         queries += [("variable", name) for name in re.findall(r"\bENV\{(\w+)\}", text)]
     # A relative path starts at the folder being configured, which for an included script is not its own.
     folders = [os.path.dirname(script) for script in scripts if script.endswith("/CMakeLists.txt")]
-    for call in _calls(trace, scripts):
-        own = call["file"].endswith("/CMakeLists.txt")
-        starts = [os.path.dirname(call["file"])] if own else folders
-        words = [word for argument in call["args"] for word in argument.split(";") if word]
-        command, mode = call["cmd"].lower(), words[0] if words else ""
+    own = [call for call in calls if call.file in scripts]
+    for file, command, words in own:
+        starts = [os.path.dirname(file)] if file.endswith("/CMakeLists.txt") else folders
+        mode = words[0] if words else ""
         if command == "file" and _READING.fullmatch(mode):
             read += _paths(starts, words[1:2])
         elif command == "file" and mode in ("COPY", "INSTALL") and "DESTINATION" in words:
@@ -108,13 +115,31 @@ def what_scripts_asked(trace: str, scripts: Sequence[str]) -> Asked:
             for pattern in _paths(starts, _patterns(words[2:])):
                 folder, name = os.path.split(pattern)
                 queries.append(("glob", pattern if mode == "GLOB" else f"{folder}/**/{name}"))
+        elif command == "file" and mode in ("GENERATE", "ARCHIVE_EXTRACT"):
+            read += _paths(starts, _after("INPUT", words))
+        elif command in ("execute_process", "try_compile", "try_run"):
+            commands.append((words, [*starts, *_paths(starts, _after("WORKING_DIRECTORY", words))]))
         elif command == "aux_source_directory":
             queries += [("glob", f"{folder}/*.c*") for folder in _paths(starts, words[:1])]
         elif command in ("if", "elseif"):
-            tested += [word for before, word in itertools.pairwise(words) if before == "EXISTS"]
+            tested += _after("EXISTS", words)
         elif command == "include" and "OPTIONAL" in words:
             tested += _paths(starts, words[:1])
-    return Asked(read, copied, list(filter(os.path.isabs, tested)), queries)
+    written = sorted({name for call in own for name in _written_by(call)})
+    return Asked(read, copied, list(filter(os.path.isabs, tested)), queries, commands, written)
+
+
+def _written_by(call: Call) -> list[str]:
+    _, command, words = call
+    if command == "configure_file" or (command == "file" and words[:1] in (["WRITE"], ["TOUCH"])):
+        return words[1:2]
+    if command == "file" and words[:1] in (["COPY"], ["COPY_FILE"], ["INSTALL"], ["CREATE_LINK"]):
+        return words[1:]
+    return _after("OUTPUT", words) if command in ("file", "add_custom_command") else []
+
+
+def _after(keyword: str, words: Sequence[str]) -> list[str]:
+    return [word for before, word in itertools.pairwise(words) if before == keyword]
 
 
 def _paths(starts: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -131,13 +156,18 @@ def _patterns(words: Sequence[str]) -> list[str]:
     return patterns
 
 
-def _calls(trace: str, scripts: Sequence[str]) -> list[dict[str, Any]]:
+def read_trace(trace: str) -> list[Call]:
     calls = []
-    with open(trace, encoding="utf-8", errors="surrogateescape") as lines:
+    with (
+        contextlib.suppress(FileNotFoundError),
+        open(trace, encoding="utf-8", errors="surrogateescape") as lines,
+    ):
         for line in lines:
-            with contextlib.suppress(ValueError):
-                calls.append(json.loads(line))
-    return [call for call in calls if call.get("file") in scripts]
+            with contextlib.suppress(ValueError, KeyError):
+                call = json.loads(line)
+                words = [word for argument in call["args"] for word in argument.split(";") if word]
+                calls.append(Call(call["file"], call["cmd"].lower(), words))
+    return calls
 
 
 def _flags_of(group: dict[str, Any]) -> str:

@@ -6,21 +6,27 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from opkiln._build.cmake import ninja
+from opkiln._build.cmake.reads import Reads
 from opkiln._build.requirements import cmake_tool
+from opkiln._build.runner import Outcome
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
+from opkiln._cache.anchors import is_within
 from opkiln._cache.inputs import Checker, Inputs
-from opkiln._cache.observe import Observer
 from opkiln._cache.publish import WORK_PIN, add_to_tally
 from opkiln._cache.upkeep import size_of_tree
+from opkiln._errors import BuildError
 
-_STATE = "opkiln-state.json"
+_STATE = "opkiln-steps.json"
 _COPIED = "<copied>"
+_GENERATED = "opkiln-generated.json"
+_WRITTEN = "opkiln-written.json"
 
 
 @contextlib.contextmanager
@@ -38,7 +44,7 @@ def build_tree(shop: Workshop, source_dir: str) -> Iterator[Tree]:
             home = shop.folder()
         os.utime(home)
         before = size_of_tree(home)
-        yield Tree(shop, home)
+        yield Tree(shop, home, stack)
         add_to_tally(shop.store, size_of_tree(home) - before)
 
 
@@ -51,10 +57,10 @@ def _read_state(tree: Path) -> dict[str, Inputs] | None:
 
 
 class Tree:
-    def __init__(self, shop: Workshop, home: str) -> None:
-        self._shop = shop
+    def __init__(self, shop: Workshop, home: str, cleanup: contextlib.ExitStack) -> None:
+        self._shop, self._cleanup = shop, cleanup
         self._state: dict[str, Inputs] = {}
-        """For each object, what it was made from. For each other file that ninja reads, its digest."""
+        """For each step that is done, by its first output, what it read."""
         self.folder = os.path.join(home, os.urandom(4).hex())
         # A tree without a state was left in mid-build, and the dead builder's compilers may still write to it.
         for old in filter(Path.is_dir, Path(home).iterdir()):
@@ -65,27 +71,47 @@ class Tree:
                 shutil.rmtree(old, ignore_errors=True)
         os.makedirs(self.folder, exist_ok=True)
 
-    def make(self, target: str, search: Sequence[str], jobs: int) -> tuple[list[Inputs | None], list[str]]:
-        """Gives what the target was made from, and its objects."""
-        shop = self._shop
-        nodes = set(re.findall(r'(?m)^"\w+" \[label="(.*)"\]$', self._ask("graph", target)))
-        given = [node for node in nodes if os.path.isabs(node) and os.path.isfile(node)]
-        observer = shop.observer(given)
+    def make(self, target: str, jobs: int) -> tuple[Outcome, list[Inputs | None], list[str]]:
+        """Gives ninja's outcome, what the target was made from, and its objects."""
+        shop, reads = self._shop, Reads(self._shop, self.folder)
+        ninja.list_all_headers(self.folder)
+        steps = ninja.steps_for(self.folder, target)
+        self._refuse_sources_from_cache(steps)
+        observer = shop.observer({path for step in steps for path in reads.beforehand(step)})
         Path(self.folder, _STATE).unlink(missing_ok=True)
-        self._remove_stale_outputs()
-        outcome = shop.run([cmake_tool("ninja"), "-C", self.folder, "-j", str(jobs), target])
+        checker = Checker(shop.job.anchors)
+        current = {name for name, inputs in self._state.items() if not any(checker.changes(inputs))}
+        ninja.forget(
+            self.folder, {path for step in steps if step.outputs[0] not in current for path in step.outputs}
+        )
 
-        made = dict(self._observe_objects(observer, nodes, search))
-        objects = [os.path.join(self.folder, name) for name in made]
-        for path in given:
-            made[path] = observer.sibling()
-            made[path].read([path])
-        if not any(seen.unsettled for seen in made.values()):
-            self._state |= {name: seen.inputs for name, seen in made.items()}
-            self.keep()
-        if outcome.status:
-            raise shop.error(f"making the CMake target {target}", outcome)
-        return [None if seen.unsettled else seen.inputs for seen in made.values()], objects
+        outcome, listed = self._run_ninja(target, jobs, steps)
+        made: dict[str, Inputs | None] = {}
+        for step in steps:
+            seen = observer.sibling()
+            reads.note(step, listed.get(step.outputs[0], ()), seen)
+            made[step.outputs[0]] = None if seen.unsettled else seen.inputs
+        self._state = {
+            name: inputs for name, inputs in (made | {_COPIED: self._state.get(_COPIED)}).items() if inputs
+        }
+        self.keep()
+        objects = [step.outputs[0] for step in steps if step.compiles and step.outputs[0].endswith(".o")]
+        return outcome, list(made.values()), objects
+
+    def has_leftovers(self, written: Sequence[str]) -> bool:
+        """Whether the scripts generated other files before. One that lingers, or a new one, may shadow a header."""
+        note, text = Path(self.folder, _WRITTEN), json.dumps(written).encode()
+        earlier = note.read_bytes() if note.exists() else text
+        note.write_bytes(text)
+        return earlier != text
+
+    def start_anew(self, outside_the_cache: bool) -> None:
+        shutil.rmtree(self.folder)
+        self._state = {}
+        if outside_the_cache:
+            self.folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opkiln-tree-"))
+            self._shop.fixed.append(self.folder)
+        os.makedirs(self.folder, exist_ok=True)
 
     def note_copied(self, originals: Inputs) -> None:
         """What file(COPY) has put in the tree. It goes by file times, so after a change the tree is given up."""
@@ -100,27 +126,52 @@ class Tree:
     def _has_stale_copies(self, state: dict[str, Inputs]) -> bool:
         return _COPIED in state and any(Checker(self._shop.job.anchors).changes(state[_COPIED]))
 
-    def _remove_stale_outputs(self) -> None:
-        checker = Checker(self._shop.job.anchors)
-        for name in [name for name, inputs in self._state.items() if any(checker.changes(inputs))]:
-            del self._state[name]
-            users = self._ask("query", name).partition("\n  outputs:\n")[2] if os.path.isabs(name) else name
-            for path in (Path(self.folder, line.strip()) for line in users.splitlines()):
-                # Never a file of the user's, even one that the build generates.
-                if path.is_relative_to(self.folder) and path.is_file() and path.name != "build.ninja":
-                    path.unlink()
+    def _run_ninja(
+        self, target: str, jobs: int, steps: Sequence[ninja.Step]
+    ) -> tuple[Outcome, dict[str, list[str]]]:
+        """Runs it again for the users of a generated file that changed and kept an old date, as with `cp -p`."""
+        shop, program, note = self._shop, cmake_tool("ninja"), Path(self.folder, _GENERATED)
+        steps = [step for step in steps if step.rule != "phony"]
+        outputs = {path for step in steps for path in step.outputs}
+        known = json.loads(note.read_bytes()) if note.exists() else {}
+        repeated: set[tuple[str, str]] = set()
+        while True:
+            outcome = shop.run([program, "-C", self.folder, "-j", str(jobs), target])
+            listing = shop.runner.run([program, "-t", "deps"], self.folder, shop.environment).output
+            listed = ninja.parse_dependencies(self.folder, listing)
+            uses = [
+                (step.outputs[0], path)
+                for step in steps
+                for path in (*step.inputs, *listed.get(step.outputs[0], ()))
+                if (path in outputs or is_within(path, self.folder)) and os.path.isfile(path)
+            ]
+            digests = {path: digest.of_file(path)[0] for path in {path for _, path in uses}}
+            overtaken = {
+                (user, path)
+                for user, path in uses
+                if digests[path] != known.get(path) and 0 < _written_at(user) < _written_at(path)
+            }
+            ninja.forget(self.folder, {user for user, _ in overtaken})
+            known = digests
+            # Each round settles one more link of a chain, unless a step changes its own input for ever.
+            if outcome.status or overtaken <= repeated:
+                note.write_text(json.dumps(known), encoding="utf-8")
+                return outcome, listed
+            repeated |= overtaken
 
-    def _observe_objects(
-        self, observer: Observer, nodes: set[str], search: Sequence[str]
-    ) -> Iterator[tuple[str, Observer]]:
-        built_in = [folder for compiler in self._shop.compilers.values() for folder in compiler.include_dirs]
-        for name, listing in re.findall(r"(?m)^(.*): #deps .*\n((?:    .*\n)+)", self._ask("deps")):
-            if name in nodes and os.path.exists(os.path.join(self.folder, name)):
-                source, *headers = (os.path.join(self.folder, line[4:]) for line in listing.splitlines())
-                seen = observer.sibling()
-                seen.compiled(source, headers, [*search, *built_in], self.folder)
-                yield name, seen
+    def _refuse_sources_from_cache(self, steps: Sequence[ninja.Step]) -> None:
+        store = self._shop.store
+        for source in (path for step in steps if step.compiles for path in step.inputs[:1]):
+            if is_within(source, store.top) and not is_within(source, self.folder):
+                raise BuildError(
+                    f"extension {self._shop.job.request.name!r}: a glob of its CMake project finds {source}, "
+                    "which is in opkiln's cache. Narrow the glob, or move the cache out of its reach "
+                    "and set OPKILN_CACHE_DIR."
+                )
 
-    def _ask(self, *tool: str) -> str:
-        shop = self._shop
-        return shop.runner.run([cmake_tool("ninja"), "-t", *tool], self.folder, shop.environment).output
+
+def _written_at(path: str) -> int:
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return 0

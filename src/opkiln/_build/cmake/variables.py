@@ -14,12 +14,17 @@ from opkiln._build.requirements import cmake_tool
 from opkiln._build.workshop import Workshop
 from opkiln._cache import digest
 from opkiln._spec.targets import split_code
-from opkiln._toolchain import nvcc
+from opkiln._toolchain import flags, nvcc
 
 _CMAKE_NAMES = {"c": "C", "c++": "CXX"}
+# A library, or a flag that says how the libraries after it are linked.
+_ABOUT_LIBRARIES = re.compile(
+    r"(^|[,\s])(-l|--library=|-B(static|dynamic)|--(push|pop)-state|--(no-)?(as-needed|whole-archive)|--(start|end)-group)"
+    r"|^(-Wl,|-Xlinker )?[^-].*\.(a|so[.\d]*)$"
+)
 
 
-def handed_in(shop: Workshop) -> dict[str, str]:
+def handed_in(shop: Workshop, tree: str) -> dict[str, str]:
     job = shop.job
     variables = {
         "CMAKE_BUILD_TYPE": "Release",
@@ -29,6 +34,8 @@ def handed_in(shop: Workshop) -> dict[str, str]:
         "CMAKE_BUILD_RPATH": "$ORIGIN",
         "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+        # opkiln configures before each build, and ninja would go by file times.
+        "CMAKE_SUPPRESS_REGENERATION": "ON",
         "OPKILN_EXTENSION_NAME": job.request.name,
         "OPKILN_INCLUDE_DIRS": ";".join(plan.fixed_include_dirs(job)),
         "OPKILN_LINK_FLAGS": ";".join(job.framework.link_flags(job.request)),
@@ -36,6 +43,7 @@ def handed_in(shop: Workshop) -> dict[str, str]:
         **dict.fromkeys(("Python_EXECUTABLE", "Python3_EXECUTABLE", "PYTHON_EXECUTABLE"), sys.executable),
         **job.framework.cmake_variables(),
         **_cuda_variables(shop),
+        **_library_variables(shop, tree),
     }
     if job.request.for_wheel:
         variables |= {"CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", "CMAKE_INSTALL_RPATH": "$ORIGIN"}
@@ -51,16 +59,13 @@ def flag_environment(shop: Workshop, tree: str) -> dict[str, str]:
     """CMake hands flags to a shell, so they go in response files, where the user's text stays text."""
     job = shop.job
     shown = plan.prefix_maps(plan.shown_folders(job) | {tree: "build"})
-    # CMake puts these before the objects, where a library would be dropped as unneeded.
-    linking = ["-Wl,--push-state,--no-as-needed", *shop.plan.own_link_flags(), "-Wl,--pop-state"]
+    linking = _link_flags(shop, of_libraries=False)
     linking += [f"-L{folder}" for folder in shop.toolkit.library_dirs] if shop.toolkit else []
     words = {"LDFLAGS": ["-Wl,-Bsymbolic-functions", *linking]}
     for language, name in _CMAKE_NAMES.items():
         family = plan.family_flags(shop.compilers[language].family, language)
         words[f"{name}FLAGS"] = [*family, *shown, *shop.plan.own_flags(language)]
-    environment = {
-        variable: shlex.quote(f"@{_response_file(tree, listed)}") for variable, listed in words.items()
-    }
+    environment = {variable: _response_file(tree, listed) for variable, listed in words.items()}
     if shop.toolkit:
         # CMake adds the architectures itself, and nvcc's own response files have yet another syntax.
         own = [
@@ -69,6 +74,33 @@ def flag_environment(shop: Workshop, tree: str) -> dict[str, str]:
         host = nvcc.for_host([*plan.family_flags(shop.compilers["c++"].family, "c++"), *shown])
         environment["CUDAFLAGS"] = shlex.join([*host, *own])
     return environment
+
+
+def _link_flags(shop: Workshop, of_libraries: bool) -> list[str]:
+    groups = (
+        [option, value] if option else [value]
+        for option, value in flags.split_options(shop.plan.own_link_flags(), ("-Xlinker", "-l", "-L"))
+    )
+    return [
+        word
+        for group in groups
+        if bool(_ABOUT_LIBRARIES.search(" ".join(group))) == of_libraries
+        for word in group
+    ]
+
+
+def _library_variables(shop: Workshop, tree: str) -> dict[str, str]:
+    """Libraries stay out of LDFLAGS, since one that needs Python cannot be linked into CMake's trial programs."""
+    variables = {}
+    if libraries := _link_flags(shop, of_libraries=True):
+        # CMake puts these before the objects, where a shared library would be dropped as unneeded.
+        forced = _response_file(tree, ["-Wl,--push-state,--no-as-needed", *libraries, "-Wl,--pop-state"])
+        variables = {f"CMAKE_{kind}_LINKER_FLAGS_INIT": forced for kind in ("SHARED", "MODULE")}
+    if names := [f"-l{name}" for name in shop.job.request.libraries]:
+        # A static library counts only after the objects.
+        last = _response_file(tree, ["-Wl,--push-state,--as-needed", *names, "-Wl,--pop-state"])
+        variables |= {f"CMAKE_{name}_STANDARD_LIBRARIES": last for name in _CMAKE_NAMES.values()}
+    return variables
 
 
 def _cuda_variables(shop: Workshop) -> dict[str, str]:
@@ -90,8 +122,9 @@ def _cuda_variables(shop: Workshop) -> dict[str, str]:
 
 
 def _response_file(tree: str, words: Sequence[str]) -> str:
+    """Returns the argument that names it, quoted for a shell."""
     # Named by content, so that ninja sees a changed command.
     path = os.path.join(tree, f"{digest.of_value(words)}.rsp")
     with open(path, "wb") as file:
         file.writelines(os.fsencode(re.sub(r"""[\s\\'"]""", r"\\\g<0>", word) + "\n") for word in words)
-    return path
+    return shlex.quote(f"@{path}")
