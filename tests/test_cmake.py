@@ -329,7 +329,8 @@ def test_an_exported_variable_that_cmake_does_not_read_is_named(project, monkeyp
     assert extension.specialize("given", cmake={"options": options}).ops.value() == 7
 
 
-def test_a_library_that_needs_python_does_not_fail_cmakes_test_of_the_compiler(project):
+def test_a_library_that_needs_python_does_not_fail_cmakes_test_of_the_compiler(project, monkeypatch):
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(project.folder / "my cache"))
     project.write("needy.c", "int Py_IsInitialized(void);\nint needy(void) { return Py_IsInitialized(); }")
     subprocess.run(["gcc", "-shared", "-fPIC", "needy.c", "-o", "libneedy.so"], cwd=project.root, check=True)
     source = "int needy(void);\nint value(void) { return needy(); }"

@@ -18,7 +18,9 @@ STATEFUL = r"""
     }
     XLA_FFI_DEFINE_HANDLER_SYMBOL(twice_instantiate, sow, ffi::Ffi::BindInstantiate().Attr<int64_t>("start"));
     XLA_FFI_DEFINE_HANDLER_SYMBOL(twice, reap, ffi::Ffi::Bind().Ctx<ffi::State<Seed>>().Ret<ffi::Buffer<ffi::S32>>());
+    XLA_FFI_DEFINE_HANDLER_SYMBOL(late_initialize, sow, ffi::Ffi::BindInitialize().Attr<int64_t>("start"));
     extern "C" {
+      XLA_FFI_Error *late(XLA_FFI_CallFrame *frame) { return twice(frame); }
       XLA_FFI_Error *alone(XLA_FFI_CallFrame *frame) { return twice(frame); }
       XLA_FFI_Error *twice_cuda_execute(XLA_FFI_CallFrame *frame) { return twice(frame); }
       XLA_FFI_Error *twice_cuda_instantiate(XLA_FFI_CallFrame *frame) { return twice_instantiate(frame); }
@@ -72,12 +74,13 @@ def test_a_state_type_that_is_not_offered_is_an_error_and_offering_it_is_the_rem
 
     printed = run(
         "bare, whole = load(), load('-DSYMBOLS'); "
-        "[show(each) for each in (bare.twice, bare.alone, whole.twice, whole.alone)]"
+        "[show(each) for each in (bare.twice, bare.alone, whole.twice, whole.alone, whole.late)]"
     )
 
     for line in printed[:2]:
         assert "uses state types (Seed), and offers none" in line and "NAME_type_id()" in line
-    assert printed[2:] == ["42 8", "XLA raised"]
+    assert printed[2:4] == ["42 8", "XLA raised"]
+    assert "initialize stage, which XLA does not run on the CPU" in printed[4]
 
 
 def test_a_module_gives_stages_and_types_as_capsules_and_looking_at_it_calls_nothing(run):

@@ -7,7 +7,7 @@ import functools
 import mmap
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from opkiln._errors import LoadError
 from opkiln._variants import Library
@@ -15,6 +15,8 @@ from opkiln._variants import Library
 # CUDA is first, so that its plugin chooses the id of a type that both platforms use.
 _PLATFORMS = {"_cuda": "CUDA", "": "cpu"}
 _STAGES = ("instantiate", "prepare", "initialize", "execute")
+# Reading the state of one of these there crashes the process.
+_NOT_RUN_ON_CPU = ("prepare", "initialize")
 _TYPE_PARTS = ("type_id", "type_info")
 _OLDEST_API = (0, 1)
 _METADATA_EXTENSION = 1
@@ -32,6 +34,12 @@ _TYPE_REMEDY = (
 )
 
 _registered_types: set[tuple[int, str]] = set()
+
+
+class _Metadata(NamedTuple):
+    version: tuple[int, int] | None
+    makes_state: bool
+    complaint: bytes
 
 
 def operator_name(name: str) -> str:
@@ -86,6 +94,12 @@ class Handlers:
                 raise LoadError(
                     f"the state type of the handler {name!r} cannot be registered. {_TYPE_REMEDY}"
                 )
+            for stage in _NOT_RUN_ON_CPU if platform == "cpu" else ():
+                if stage in stages and _metadata(stages[stage]).makes_state:
+                    raise LoadError(
+                        f"the handler {name!r} makes a state in its {stage} stage, which XLA does not run on "
+                        f"the CPU. Make it in the instantiate stage, or name a GPU handler {name}_cuda."
+                    )
             try:
                 jax.ffi.register_ffi_target(target, stages, platform=platform)
             except (RuntimeError, ValueError) as error:
@@ -94,7 +108,7 @@ class Handlers:
 
     def _is_ready(self, name: str, handler: object) -> bool:
         """Returns False for a stage that makes a state of a type that is not registered yet."""
-        version, complaint = _metadata(_Handler(_address(handler)))
+        version, _, complaint = _metadata(handler)
         if b"must be registered" in complaint:
             return False
         if version is None:
@@ -284,8 +298,8 @@ def _address(value: object) -> int:
     )
 
 
-def _metadata(handler: Callable[[int], int | None]) -> tuple[tuple[int, int] | None, bytes]:
-    """Returns the API version, or the handler's error. The structures of c_api.h are laid out as 64-bit words."""
+def _metadata(handler: object) -> _Metadata:
+    """Asks a handler as XLA does. The structures of c_api.h are laid out as 64-bit words."""
     complaints = []
 
     def words(*first: int) -> ctypes.Array[ctypes.c_uint64]:
@@ -302,6 +316,6 @@ def _metadata(handler: Callable[[int], int | None]) -> tuple[tuple[int, int] | N
     metadata = words(256, 24)
     extension = words(32, _METADATA_EXTENSION, 0, ctypes.addressof(metadata))
     frame = words(_CALL_FRAME_SIZE, ctypes.addressof(extension), ctypes.addressof(api))
-    if handler(ctypes.addressof(frame)) or not metadata[3]:
-        return None, b"".join(complaints)
-    return (metadata[3] & 0xFFFFFFFF, metadata[3] >> 32), b""
+    if _Handler(_address(handler))(ctypes.addressof(frame)) or not metadata[3]:
+        return _Metadata(None, False, b"".join(complaints))
+    return _Metadata((metadata[3] & 0xFFFFFFFF, metadata[3] >> 32), bool(metadata[5]), b"")

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from opkiln._build.cmake.model import Call
 
-CUDA_REMEDY = 'Declare the extension with cuda="required", or with cuda="optional" if the project tests OPKILN_WITH_CUDA.'
+CUDA_REMEDY = (
+    'Declare it with cuda="required", or with cuda="optional" if the project tests OPKILN_WITH_CUDA.'
+)
 # CMake or its tools read these, or they are also keywords of its language.
 _NOT_MEANT = re.compile(
     r"PATH|HOME|USER|HOST(NAME)?|NAME|LANG(UAGE)?|SHELL|TERM|PWD|TMPDIR|VERSION|VERBOSE|DEBUG"

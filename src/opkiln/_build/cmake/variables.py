@@ -127,4 +127,4 @@ def _response_file(tree: str, words: Sequence[str]) -> str:
     path = os.path.join(tree, f"{digest.of_value(words)}.rsp")
     with open(path, "wb") as file:
         file.writelines(os.fsencode(re.sub(r"""[\s\\'"]""", r"\\\g<0>", word) + "\n") for word in words)
-    return shlex.quote(f"@{path}")
+    return f"@{shlex.quote(path)}"  # CMake strips quotes that enclose the whole value of a -D
