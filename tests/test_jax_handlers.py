@@ -48,7 +48,7 @@ STATEFUL = r"""
     #endif
 """
 START = """
-    import inspect, jax
+    import inspect, jax, pickle
     shape = jax.ShapeDtypeStruct((), "int32")
     def load(*flags):
         return opkiln.load("seeds", "seeds.cpp", framework="jax", cflags=["-O0", *flags])
@@ -87,7 +87,7 @@ def test_a_module_gives_stages_and_types_as_capsules_and_looking_at_it_calls_not
     printed = run(
         "ops = load('-DMODULE'); inspect.getmembers(ops); print(ops.count(), ops.count(shape)); "
         "[show(each) for each in (ops.handler, ops.parts, ops.registrations['listed'], ops.twice)]; "
-        "print(sorted(ops.handler()))"
+        "show(pickle.loads(pickle.dumps(ops.handler))); print(sorted(ops.handler()))"
     )
 
-    assert printed == ["1 2", *["42 8"] * 4, "['execute', 'instantiate']"]
+    assert printed == ["1 2", *["42 8"] * 5, "['execute', 'instantiate']"]

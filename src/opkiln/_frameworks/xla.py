@@ -197,6 +197,11 @@ class _Operator:
 
         return jax.ffi.ffi_call(self._target(), *arguments, **options)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        import jax
+
+        return functools.partial, (jax.ffi.ffi_call, self._target())
+
 
 class _Function:
     """A module's function. If it gives a handler, and is called with result shapes, it is that handler."""
@@ -241,7 +246,7 @@ class _Function:
     __iter__ = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._function,)
+        return self._operator.__reduce__() if self._operator else (functools.partial, (self._function,))
 
 
 def _stages(name: str, offered: Mapping[str, Any]) -> dict[str, Any]:
