@@ -340,12 +340,14 @@ def test_a_library_that_needs_python_does_not_fail_cmakes_test_of_the_compiler(p
         small(project, "", source, libraries=["absent"]).load()
 
 
-def test_a_project_that_enables_cuda_needs_the_cuda_field(project):
+def test_a_project_that_enables_cuda_is_told_of_the_cuda_field(project, monkeypatch, caplog):
     program("nvcc")
     project.write("k.cu", 'extern "C" int value() { return __CUDACC_VER_MAJOR__ > 0; }')
     extension = small(project, "enable_language(CUDA)\ntarget_sources(p PRIVATE k.cu)", "int unused;")
 
-    with pytest.raises(opkiln.DeclarationError, match=r'enables CUDA.*cuda="required"'):
+    with monkeypatch.context() as patch, pytest.raises(opkiln.BuildError, match='cuda="required"'):
+        patch.setenv("CUDACXX", "/nowhere/nvcc")
         extension.load()
+    assert extension.ops.value() == 1 and 'cuda="required"' in caplog.text
 
     assert extension.specialize("gpu", cuda="required", cuda_archs="8.0").ops.value() == 1

@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from opkiln._threads import package_of, stack_of
+from opkiln._threads import exclusive, package_of, stack_of
 
 # The importing thread may itself be waiting for the one that forks.
 _PATIENCE_SECONDS = 60.0
@@ -43,6 +43,13 @@ def holding_forks() -> Iterator[None]:
     finally:
         with contextlib.suppress(ValueError):  # an interrupt came before it was added
             _holders.remove(thread)
+
+
+@contextlib.contextmanager
+def registering() -> Iterator[None]:
+    """Guards dlopen and the frameworks' registries. Builds and hooks run outside it."""
+    with exclusive("loading a library"), holding_forks():
+        yield
 
 
 def is_importing_for_opkiln(frames: Iterable[FrameType]) -> bool:

@@ -10,7 +10,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from opkiln._errors import LoadError, did_you_mean
-from opkiln._forks import is_importing_for_opkiln
+from opkiln._forks import is_importing_for_opkiln, registering
 from opkiln._graph import walk
 from opkiln._spec.request import Request
 from opkiln._threads import package_of, stack_of
@@ -143,12 +143,10 @@ class Handle:
             self._activate(loaded)
 
     def _activate(self, loaded: Loaded) -> None:
-        from opkiln import _loader
-
         if loaded.opened.activate:
             try:
-                with _loader.registering():
-                    loaded.opened.activate(self.request, self.formulas)
+                with registering():
+                    loaded.opened.activate(self.request, self.formulas, self.ops)
             except LoadError as error:
                 raise LoadError(f"cannot load extension {self.request.name!r}: {error}") from None
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from opkiln._cache import digest
 from opkiln._cache.location import readable_stores
 from opkiln._errors import LoadError
-from opkiln._forks import holding_forks
+from opkiln._forks import registering
 from opkiln._frameworks.base import Opened
 from opkiln._graph import walk
 from opkiln._host import linker
@@ -20,13 +20,6 @@ from opkiln._settings import Settings
 from opkiln._spec.request import Request
 from opkiln._threads import exclusive
 from opkiln._variants import Library, host_for, objections
-
-
-@contextlib.contextmanager
-def registering() -> Iterator[None]:
-    """Guards dlopen and the frameworks' registries. Builds and hooks run outside it."""
-    with exclusive("loading a library"), holding_forks():
-        yield
 
 
 class Loaded:

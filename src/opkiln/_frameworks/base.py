@@ -33,7 +33,7 @@ class Opened(NamedTuple):
     module: ModuleType | None = None
     claims: Collection[str] = ()
     """What it registered for good, such as "the namespace 'fused'"."""
-    activate: Callable[[Request, Formulas], None] | None = None
+    activate: Callable[[Request, Formulas, object], None] | None = None
     """Called at each load, before the hooks, and when a formula is added. Raises LoadError."""
 
 

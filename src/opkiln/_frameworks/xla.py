@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from opkiln._errors import LoadError
+from opkiln._records import cached_property
 from opkiln._variants import Library
 
 # CUDA is first, so that its plugin chooses the id of a type that both platforms use.
@@ -153,7 +154,7 @@ class Handlers:
                 return False
         return True
 
-    @functools.cached_property
+    @cached_property
     def _types(self) -> dict[int, tuple[str, Any]]:
         """Maps the address of each type's id to its name and its capsules."""
         found = {}
@@ -175,7 +176,7 @@ class Handlers:
             return address and _capsule(address)
         return None
 
-    @functools.cached_property
+    @cached_property
     def _asserted_types(self) -> list[str]:
         with open(self._library.path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             return sorted(
@@ -254,9 +255,12 @@ def _stages(name: str, offered: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(whole, dict) and _is_handler(whole):
         return whole
     stages = {stage: _given(offered.get(f"{name}_{stage}")) for stage in _STAGES}
-    if _is_capsule(whole):
-        stages["execute"] = whole
-    return {stage: handler for stage, handler in stages.items() if _is_capsule(handler)}
+    stages = {stage: handler for stage, handler in stages.items() if _is_capsule(handler)}
+    if not _is_capsule(whole):
+        return stages
+    # Beside a plain NAME, and without a state, NAME_prepare is an operator of its own.
+    is_stateful = any(found.makes_state or found.complaint for found in map(_metadata, stages.values()))
+    return (stages if is_stateful else {}) | {"execute": whole}
 
 
 def _given(value: Any) -> Any:

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, cast
 
+from opkiln._host import processes
 from opkiln._host.python import module_command
 from opkiln._remote.address import Address, RemoteError
 from opkiln._remote.bucket import Bucket, TooLarge
@@ -54,7 +55,11 @@ def _ask(request: object) -> Any:
         pickle.dump(request, file)
         file.seek(0)
         quiet = subprocess.DEVNULL
-        subprocess.run(argv, stdin=file, stdout=quiet, stderr=quiet, env=os.environ | variables, check=True)
+        with processes.start(
+            argv, stdin=file, stdout=quiet, stderr=quiet, env=os.environ | variables
+        ) as process:
+            if process.wait():
+                raise subprocess.CalledProcessError(process.returncode, argv)
         file.seek(0)
         return pickle.load(file)
 

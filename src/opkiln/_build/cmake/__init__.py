@@ -101,15 +101,18 @@ def _configure(
     # CMake's own scripts lie wherever it is installed.
     files = {call.file for call in calls}
     own = {file for file in files if shop.is_own(file) and not re.search(r"/cmake[-.\d]*/Modules/", file)}
-    if not shop.toolkit and advice.enables_cuda([call for call in calls if call.file in own]):
-        raise DeclarationError(
+    lacks_cuda = not shop.toolkit and advice.enables_cuda([call for call in calls if call.file in own])
+    if lacks_cuda and not outcome.status:
+        warn_once(
             f"extension {shop.job.request.name!r}: its CMake project enables CUDA, but its 'cuda' field "
-            f"gives it none. {advice.CUDA_REMEDY}"
+            f"is not set, so its toolkit and GPU architectures are not checked. {advice.CUDA_REMEDY}"
         )
 
     def explain(step: str, failed: Outcome) -> BuildError:
         remedies = advice.exported_in_vain(failed.output, calls, own, options)
-        if not shop.toolkit and re.search("CUDA|nvcc", failed.output.partition("CMake Error")[2]):
+        if lacks_cuda or (
+            not shop.toolkit and re.search("CUDA|nvcc", failed.output.partition("CMake Error")[2])
+        ):
             remedies += f"\n{advice.CUDA_REMEDY}"
         return shop.error(step, failed, remedies)
 

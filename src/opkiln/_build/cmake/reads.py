@@ -65,18 +65,7 @@ class Reads:
 
     def _unfold(self, words: Sequence[str]) -> tuple[list[str], list[str]]:
         """Returns the files that flags name, and the flags with response files and -Wl lists spelled out."""
-        pending, plain, opened = list(reversed(words)), [], set()
-        while pending:
-            word = pending.pop()
-            path = os.path.join(self._tree, word[1:])
-            if word.startswith("@") and path not in opened and os.path.isfile(path):
-                opened.add(path)
-                pending += reversed(flags.words_in_response_file(path))
-            elif word.startswith(("-Wl,", "-Wp,")):
-                pending += reversed(word.split(",")[1:])
-            elif word != "-Xlinker":
-                plain.append(word)
-        return flags.named_files(words, self._tree), plain
+        return flags.named_files(words, self._tree), flags.as_linker_gets(words, self._tree)
 
 
 def files_in_command(shop: Workshop, words: Sequence[str], folders: Sequence[str]) -> list[str]:

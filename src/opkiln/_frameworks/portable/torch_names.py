@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from opkiln._errors import LoadError
+from opkiln._forks import registering
 from opkiln._frameworks.portable import abi, overlap, torch_autograd, torch_entry
 from opkiln._frameworks.portable.fingerprint import fingerprint
 from opkiln._frameworks.portable.operators import Operator
@@ -20,8 +20,7 @@ from opkiln._tracing import runs_while_tracing
 
 _PUBLIC, _PRIVATE = 0, 1
 _names: dict[tuple[str, str], Name] = {}
-_lock = threading.RLock()
-"""Guards registrations. Nothing waits, compiles or calls a user's function while it is held."""
+
 _compilations: weakref.WeakSet[object] = weakref.WeakSet()
 """Those of torch.compile for which the fingerprints have been taken."""
 
@@ -61,7 +60,7 @@ class _Definition:
         """Takes each call through Python from now on, so an operator does this only if it needs to."""
         if not self._awaits_gradients:
             return
-        with _lock:
+        with registering():
             if self._awaits_gradients:
                 # These keys come before that of torch's kernel, so no call finds the operator without one.
                 for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
@@ -166,7 +165,7 @@ class _Unsigned(_Definition):
 def publish(request: Request, operators: Iterable[Operator]) -> None:
     """Makes them torch.ops.EXTENSION.NAME: all of them, or none if one cannot be."""
     replaced = []
-    with _lock:
+    with registering():
         for operator in operators:
             _require_swappable(request, operator)
         for operator in operators:
@@ -190,7 +189,7 @@ def name_for(operator: Operator) -> Name:
     if _names[namespace, name].operator is operator:
         return _names[namespace, name]
     namespace += f"_{operator.library.digest[:16]}"
-    with _lock:
+    with registering():
         if (namespace, name) not in _names:
             _names[namespace, name] = Name(namespace, operator, _PRIVATE)
         private = _names[namespace, name]

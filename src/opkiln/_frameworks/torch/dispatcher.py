@@ -109,7 +109,10 @@ def _discover(library: Library, setting: Setting) -> list[str]:
     may_clash = not blocks["foreseeable"] or any(_in_namespaces(before, namespaces))
     # A mistake in a schema aborts too, and only a library from a wheel has been past its author.
     if may_clash or library.origin != "prebuilt":
-        named = {*namespaces, *blocks["implemented"]}
+        named = {
+            *namespaces,
+            *(name.rpartition("_")[0] for name in blocks["implemented"]),
+        }  # less the dispatch key
         _try_elsewhere(library, setting, before, named if blocks["foreseeable"] else None)
     linker.open_library(library.path)
     added = _all_operators() - before
