@@ -8,6 +8,7 @@ from tests.support import Project
 
 _AMBIENT = ("OPKILN_", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "MAX_JOBS", "TORCH_EXTENSIONS_DIR")
 _SLOWEST_FILES = (
+    "cuda_torch",
     "precompiled_headers",
     "lean_headers",
     "corpus",

@@ -7,10 +7,17 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import tomllib
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent.parent / ".corpus"
-VERSIONS = {"torchsort": "0.1.10", "torch-scatter": "2.1.2", "deepspeed": "0.20.3", "celerite2": "0.3.3"}
+VERSIONS = {
+    "torch-cluster": "1.6.3",
+    "torchsort": "0.1.10",
+    "torch-scatter": "2.1.2",
+    "deepspeed": "0.20.3",
+    "celerite2": "0.3.3",
+}
 
 
 def path_without_nvcc():
@@ -59,6 +66,17 @@ def sources(name, copy_to=None):
 
     kept = once(f"{name}-{VERSIONS[name]}", download)
     return shutil.copytree(kept, copy_to) if copy_to else kept
+
+
+def cuda_extra():
+    """opkiln's `cuda` extra, which has no version of its own."""
+    project = tomllib.loads((FOLDER.parent / "pyproject.toml").read_text())["project"]
+    return project["optional-dependencies"]["cuda"]
+
+
+def cuda_torch():
+    """A folder for PYTHONPATH with a CUDA build of torch, and the wheels of nvcc that it chooses."""
+    return installed("torch-cuda", "torch==2.14.1", *cuda_extra(), options=["--no-compile"])
 
 
 def installed(name, *requirements, options=()):

@@ -14,11 +14,6 @@ import opkiln
 COMPILERS = {"CC": os.environ.get("CC", "gcc"), "CXX": os.environ.get("CXX", "g++")}
 ANSWER = '#include "value.h"\nint answer(void) { return VALUE; }\n'
 LOAD_ANSWER = "print(opkiln.load('answer', ['answer.c'], framework='ctypes').answer())"
-# A CPU build of torch has the headers that a .cu file needs, but not the libraries.
-AS_IF_TORCH_HAD_CUDA = (
-    "from opkiln._frameworks.torch import Adapter; Adapter.lacks_cuda = lambda self: None; "
-    "Adapter.links_cuda = bool(Adapter().cuda_version)"
-)
 
 
 def clang(name="clang++"):

@@ -8,9 +8,7 @@ import subprocess
 import pytest
 
 import opkiln
-from opkiln._spec.request import Request
 from opkiln.compat import torch as compat
-from opkiln.compat._torch_jit import with_cuda_variables
 from tests.support import program, python_module, write
 
 C_AS_CXX = python_module("plain", "VALUE + OTHER + sizeof('a') + sizeof(TEXT)").replace(
@@ -18,14 +16,15 @@ C_AS_CXX = python_module("plain", "VALUE + OTHER + sizeof('a') + sizeof(TEXT)").
 )
 
 
-@pytest.mark.parametrize("name", ["load", "load_inline"])
+@pytest.mark.parametrize("name", ["load", "load_inline", "_jit_compile"])
 def test_signatures_are_torchs(name):
     from torch.utils import cpp_extension
 
     def shape(function):
         return [(p.name, p.default, p.kind) for p in inspect.signature(function).parameters.values()]
 
-    assert shape(getattr(compat, name)) == shape(getattr(cpp_extension, name))
+    theirs = shape(getattr(cpp_extension, name))
+    assert shape(getattr(compat, name))[: len(theirs)] == theirs  # then what later versions have added
     assert compat.include_paths is cpp_extension.include_paths
 
 
@@ -108,18 +107,6 @@ def test_build_ext_takes_c_and_debug_as_torch_does(project, monkeypatch, use_nin
     command.run()
 
     assert f" -g -x {language} -c " in (project.root / "command").read_text()
-
-
-def test_torchs_variables_for_cuda_are_honoured(project, monkeypatch):
-    (project.root / "lib64").mkdir()
-    monkeypatch.delenv("CXX")
-    for name, value in {"CUDNN_HOME": str(project.root), "CUDA_INC_PATH": "/more", "CC": "gcc-9"}.items():
-        monkeypatch.setenv(name, value)
-
-    request = with_cuda_variables(Request("a", "torch", "/"))
-
-    assert request.include_dirs == ("/more", f"{project.root}/include")
-    assert (request.library_dirs, request.cudaflags) == ((f"{project.root}/lib64",), ("-ccbin", "gcc-9"))
 
 
 def test_sycl_is_refused_by_name():

@@ -1,11 +1,13 @@
 """Real packages, unchanged."""
 
+import json
 import shutil
+import sys
 
 import pytest
 
 import opkiln
-from tests import corpus
+from tests import corpus, cuda_packages
 
 
 def test_torchsorts_kernel_gives_the_right_ranks(project):
@@ -23,12 +25,7 @@ def test_torchsorts_kernel_gives_the_right_ranks(project):
 
 @pytest.mark.corpus
 def test_deepspeeds_cpu_adam_steps_like_adamw_under_run(project):
-    deepspeed = corpus.installed(
-        "deepspeed", "deepspeed==0.20.3", options=["--no-deps", "--no-build-isolation"]
-    )
-    needs = corpus.installed(
-        "deepspeed-needs", "einops", "hjson", "msgpack", "py-cpuinfo", "pydantic", "tqdm"
-    )
+    deepspeed, needs = cuda_packages.deepspeed()
     project.write(
         "train.py",
         """
@@ -170,3 +167,30 @@ def test_celerite2s_handlers_solve_like_numpy(project):
     )
 
     assert float(printed) < 1e-10
+
+
+def beside_cuda_torch(*folders):
+    path = ":".join(map(str, (*folders, corpus.cuda_torch())))
+    return {
+        "PYTHONPATH": path,
+        "TORCH_CUDA_ARCH_LIST": "8.0",
+        "CC": None,
+        "CXX": None,
+        "OPKILN_CACHE_SIZE": "5G",
+    }
+
+
+@pytest.mark.corpus
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", cuda_packages.PROGRAMS)
+def test_a_cuda_package_builds_whole_and_imports_under_run(project, name):
+    folders, program = cuda_packages.PROGRAMS[name](project.root)
+    script = project.write("main.py", program)
+    process = project.spawn([sys.executable, "-m", "opkiln", "run", script], **beside_cuda_torch(*folders))
+
+    output, said = process.communicate()
+
+    assert process.returncode == 0 and output.endswith("has its operators\n"), said
+    assert "left to torch" not in said and " again, since" not in said
+    records = [json.loads(path.read_text()) for path in project.cached("libraries/*/record.json")]
+    assert any(record["cuda"] and record["cuda"]["codes"] == ["sm_80"] for record in records)

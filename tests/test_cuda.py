@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import tomllib
 
 import psutil
 import pytest
@@ -22,10 +21,10 @@ from opkiln._spec.targets import gpu_codes, runs_on
 from opkiln._toolchain import toolkit
 from tests import corpus
 from tests.installers import PYPROJECT, build
-from tests.support import AS_IF_TORCH_HAD_CUDA, REPOSITORY, finish, write
+from tests.support import finish, program, write
 from tests.test_frameworks import HANDLER
 from tests.test_wheels import shipped, unpack
-from tests.torch_builds import needs_cpu_build, needs_cpu_or_cuda_13_build
+from tests.torch_builds import needs_cpu_build
 
 KERNEL = '#include "value.h"\n__global__ void kernel(int *p) { *p = VALUE; }\nextern "C" int on_device() { return VALUE; }'
 HOST = 'extern "C" int has_cuda() {\n#ifdef OPKILN_WITH_CUDA\nreturn 1;\n#endif\nreturn 0; }'
@@ -49,10 +48,7 @@ LOAD = "ext = opkiln.Extension('k', ['k.cu'], framework='ctypes'); print(ext.ops
 
 
 def pip_toolkit():
-    extra = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["optional-dependencies"][
-        "cuda"
-    ]
-    return corpus.installed("cuda-toolkit", *extra, options=["--no-deps"])
+    return corpus.installed("cuda-toolkit", *corpus.cuda_extra(), "cuda-toolkit==13.0.*")
 
 
 @pytest.fixture(scope="module")
@@ -288,58 +284,6 @@ def test_a_framework_without_cuda_leaves_it_out_or_says_so(project, framework):
         declare("required").load()
 
 
-@needs_cpu_or_cuda_13_build
-def test_compat_takes_torchs_cuda_arguments(project, machine):
-    project.write("part.cu", "__device__ int part() { return 1; }")
-    project.write(
-        "k.cu",
-        '__device__ int part();\n__global__ void kernel(int *p) { *p = part(); }\nextern "C" int f() { return A + B; }',
-    )
-    project.write(
-        "setup.py",
-        f"""
-        {AS_IF_TORCH_HAD_CUDA}
-        from setuptools import setup
-        from opkiln.compat.torch import BuildExtension, CUDAExtension
-        extension = CUDAExtension("k", ["k.cu", "part.cu"], dlink=True, extra_compile_args={{"nvcc": ["-dc", "-DA=1", "-DB=2"]}})
-        extension.libraries = [name for name in extension.libraries if "_cuda" not in name]
-        setup(name="k", ext_modules=[extension], cmdclass={{"build_ext": BuildExtension.with_options(no_python_abi_suffix=True)}})
-        """,
-    )
-    code = f"""
-        {AS_IF_TORCH_HAD_CUDA}
-        import ctypes, runpy, sys, torch
-        from opkiln.compat.torch import load, load_inline
-        options = dict(is_python_module=False, extra_cuda_cflags=["-DA=1 -DB=5", "-rdc=true"])
-        print(ctypes.CDLL(load("jit", ["k.cu", "part.cu"], **options)).f())
-        only_host = '#include <cuda_runtime.h>\\nextern "C" int f() {{ return sizeof(dim3); }}'
-        print(ctypes.CDLL(load_inline("host", only_host, with_cuda=True, no_implicit_headers=True, **options)).f())
-        sys.argv = ["setup.py", "-q", "build_ext", "--inplace"]
-        runpy.run_path("setup.py")
-        print(ctypes.CDLL("./k.so").f())
-    """
-
-    assert project.run(code, TORCH_CUDA_ARCH_LIST="8.0", **machine()).split() == ["6", "12", "3"]
-    assert dumped(project.root / "k.so") == {"sm_80"}
-
-
-@needs_cpu_or_cuda_13_build
-def test_a_cu_file_gets_torchs_lean_headers(project):
-    project.write(
-        "k.cu",
-        """
-        #include <torch/extension.h>
-        __global__ void kernel(at::Half *p) { *p = TORCH_VERSION_MAJOR; }
-        void launch(torch::Tensor x) { kernel<<<1, 1>>>(x.data_ptr<at::Half>()); }
-        """,
-    )
-    project.before_each_compile('case "$*" in *x.cu*|*lean/api*) ;; *) exit 1;; esac')
-    declared = "opkiln.Extension('k', ['k.cu'], framework='torch', cuda_archs='9.0', cudaflags=['-O0'])"
-
-    assert dumped(project.run(f"{AS_IF_TORCH_HAD_CUDA}\nprint({declared}.build())")) == {"sm_90"}
-    assert compiled(project) == ["k.cu"]
-
-
 def test_a_cmake_project_is_told_of_cuda(project):
     project.write(
         "CMakeLists.txt",
@@ -484,3 +428,75 @@ def test_a_frameworks_own_list_of_architectures_comes_before_torchs(monkeypatch)
 def test_without_a_cu_file_no_architecture_is_chosen_or_warned_of(project, caplog):
     assert project.answer(3, cuda="optional").ops.answer() == 3
     assert "TORCH_CUDA_ARCH_LIST" not in caplog.text
+
+
+def test_an_older_compiler_serves_nvcc_where_the_default_is_too_new(project, monkeypatch, caplog):
+    project.wrapper("c++", f"{shutil.which('g++')} -U__GNUC__ -D__GNUC__=99")
+    project.wrapper("g++-15", shutil.which("g++"))
+    monkeypatch.setenv("PATH", f"{project.folder}/bin:{os.environ['PATH']}")
+    extension = project.extension("older", ["k.cu"], cuda_archs="8.0")
+
+    monkeypatch.setenv("CXX", "c++")
+    with pytest.raises(opkiln.UnavailableError, match=r"NVCC_CCBIN=g\+\+-15 gives it to nvcc alone"):
+        extension.load()
+    with monkeypatch.context() as remedy:
+        remedy.setenv("NVCC_CCBIN", "g++-15")
+        assert extension.load().on_device() == 1
+
+    monkeypatch.delenv("CXX")
+    assert extension.load().on_device() == 1 and "are compiled with g++-15" in caplog.text
+    assert project.extension("older", ["k.cu"], cuda_archs="8.0").status().origin == "cache"
+
+
+@pytest.mark.parametrize(("variable", "together"), [("OPKILN_JOBS", False), ("MAX_JOBS", True)])
+def test_a_users_own_threads_count_against_the_pool(project, monkeypatch, variable, together):
+    monkeypatch.setenv(variable, "2")
+    project.write("other.cu", "")
+    project.before_each_compile(
+        "case $source in */k.cu|*/other.cu) mkdir first && { sleep 0.7; rmdir first; } || touch together;; esac"
+    )
+
+    project.extension("k", ["*.cu"], cuda_archs="8.0 9.0", cudaflags=["--threads", "2"]).build()
+
+    assert (project.root / "together").exists() == together
+
+
+@pytest.mark.parametrize("flags", [["-dlto"], ["-gencode=arch=compute_80,code=lto_80"]])
+def test_device_code_is_optimized_at_link(project, flags):
+    project.write(
+        "k.cu",
+        '__device__ int part();\n__global__ void kernel(int *p) { *p = part(); }\nextern "C" int f() { return 4; }',
+    )
+    project.write("part.cu", "__device__ int part() { return 1; }")
+    extension = project.extension("lto", ["*.cu"], cuda_archs="8.0", cudaflags=["-rdc=true", *flags])
+
+    assert extension.ops.f() == 4 and "sm_80" in dumped(extension.build())
+
+
+@pytest.mark.parametrize("flaw", ["partial", "mixed"])
+def test_a_flawed_set_of_wheels_is_passed_over_or_explained(project, flaw):
+    site = shutil.copytree(pip_toolkit(), project.folder / "site")
+    if flaw == "partial":
+        shutil.rmtree(site / "nvidia/cu13/include/nv")
+    else:
+        next(site.glob("nvidia_nvvm-*")).rename(site / "nvidia_nvvm-13.5.1.dist-info")
+    problem = {"partial": "lack nvidia-cuda-cccl", "mixed": "nvidia-nvvm 13.5"}[flaw]
+    variables = {"PYTHONPATH": site, "TORCH_CUDA_ARCH_LIST": "8.0"}
+
+    said = project.fail(without_a_toolkit(LOAD), **variables, **no_nvcc())
+    assert problem in said and "pip install 'cuda-toolkit[nvcc,cccl]==13.0.*'" in said
+    doctor = project.command("doctor", "--json", **variables)
+    assert [row["state"] for row in json.loads(doctor.stdout)["checks"] if row["name"] == "pip"] == [
+        "problem"
+    ]
+
+    done = finish(project.start(LOAD, **variables, CUDACXX=None))
+    assert done.stdout == "1 build\n" and problem in done.stderr
+
+
+def test_cuda_12_builds_and_loads(project):
+    project.write(
+        "k.cu", f"#include <cuda_runtime.h>\n{KERNEL}".replace("return VALUE", "return CUDART_VERSION / 1000")
+    )
+
+    assert project.run(LOAD, CUDACXX=program("nvcc-12"), TORCH_CUDA_ARCH_LIST="7.0") == "12 build"

@@ -6,9 +6,7 @@ from opkiln._frameworks.torch import Adapter
 
 _CUDA = Adapter().cuda_version
 needs_cpu_build = pytest.mark.skipif(bool(_CUDA), reason="this torch has CUDA")
-needs_cpu_or_cuda_13_build = pytest.mark.skipif(
-    not (_CUDA or "13.").startswith("13."), reason="this torch is for another CUDA than the tests' toolkit"
-)
+
 needs_torch_2_13 = pytest.mark.skipif(
     Adapter().facts["torch"] != "2.13.0", reason="it states facts about torch 2.13"
 )

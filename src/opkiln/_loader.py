@@ -12,7 +12,7 @@ from opkiln._cache import digest
 from opkiln._cache.location import readable_stores
 from opkiln._errors import LoadError
 from opkiln._forks import registering
-from opkiln._frameworks.base import Opened
+from opkiln._frameworks.base import Framework, Opened
 from opkiln._graph import walk
 from opkiln._host import linker
 from opkiln._resolve import Known, Resolved, resolve
@@ -110,13 +110,31 @@ def _open(resolved: Resolved, settings: Settings) -> Loaded:
 
                     library = with_free_names(library, settings)
                 with linker.keeping_float_modes():
-                    opened = framework.open(library, _Setting(library, settings))
+                    opened = _open_with_cudas_libraries(framework, library, _Setting(library, settings))
                 _registry.setdefault(key, Loaded(request, library, opened))
             return _registry[key]
     except (LoadError, OSError, ImportError) as error:
         raise LoadError(
             f"cannot load extension {request.name!r}: {_explain(error, library)}"
         ) from error.__cause__
+
+
+def _open_with_cudas_libraries(framework: Framework, library: Library, setting: _Setting) -> Opened:
+    """The dynamic linker searches neither NVIDIA's wheels nor a toolkit, so what it misses is loaded from there."""
+    tried = set()
+    while True:
+        try:
+            return framework.open(library, setting)
+        except (OSError, ImportError) as error:
+            name, is_missing, _ = str(error).partition(": cannot open shared object file")
+            if not is_missing or name in tried or not (cuda := library.record["cuda"]):
+                raise
+            from opkiln._toolchain.toolkit import find_library
+
+            if not (path := find_library(name, (cuda["toolkit"] or "13").partition(".")[0])):
+                raise
+            tried.add(name)
+            linker.open_library(path)
 
 
 def _built_here(resolved: Resolved) -> Loaded | None:

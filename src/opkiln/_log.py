@@ -40,6 +40,13 @@ def detail(message: str, verbose: bool) -> None:
         say(message)
 
 
+def notice(message: str) -> None:
+    """Tells of something that costs time, whether or not the logger is heard."""
+    logger.info("%s", message)
+    if not shows_info():
+        say(message)
+
+
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)

@@ -26,15 +26,19 @@ class Settings(NamedTuple):
     signing_key: str | None
     trusted_keys: str | None
     """Empty is not None: a key that a script failed to read must not turn the check off."""
-    shared_slots: AbstractContextManager[object] | None = None
-    """Held for each compile, by builds that run at once and must share `jobs` between them."""
+    shared_slots: Callable[[int], AbstractContextManager[object]] | None = None
+    """Holds that many of `jobs` for a compile, where several builds run at once and share them."""
+    counts_files: bool = False
+    """Whether `jobs` came from MAX_JOBS, which as in torch counts files and not nvcc's threads."""
 
 
 def read_settings() -> Settings:
+    jobs = _read("OPKILN_JOBS", _count, "a whole number above 0", None)
     return Settings(
+        counts_files=not jobs and bool(_max_jobs()),
         cache_dir=_cache_dir(),
         cache_size=_read("OPKILN_CACHE_SIZE", parse_size, "a size such as 500M or 10G", 5 * 2**30),
-        jobs=_read("OPKILN_JOBS", _count, "a whole number above 0", None) or _max_jobs(),
+        jobs=jobs or _max_jobs(),
         jit=_switch("OPKILN_JIT", True),
         verbose=_switch("OPKILN_VERBOSE", False),
         fast_headers=_switch("OPKILN_FAST_HEADERS", True),

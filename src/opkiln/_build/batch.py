@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 
@@ -13,15 +14,19 @@ from opkiln._build.headers.sharing import SharedHeader, shared_header
 from opkiln._build.headers.support import support_for
 from opkiln._build.objects import Compiled, Unit, cached_object, compile_object
 from opkiln._build.progress import Progress
-from opkiln._build.runner import share_out
+from opkiln._build.runner import SharedSlots, compile_count, share_out
 from opkiln._build.workshop import Workshop
 from opkiln._errors import BuildError
+from opkiln._toolchain import nvcc
 
 
 class Batch:
     def __init__(self, shop: Workshop, units: Sequence[Unit], progress: Progress) -> None:
         self._shop, self._units, self._progress = shop, units, progress
-        self._slot = shop.job.settings.shared_slots or contextlib.nullcontext()
+        self._slots: Callable[[int], contextlib.AbstractContextManager[object]] = (
+            shop.job.settings.shared_slots or contextlib.nullcontext
+        )
+        self._cuda_weight = 1
         self._support = support_for(shop)
         self._compiled = {
             unit: found
@@ -54,10 +59,16 @@ class Batch:
         }
         support = [self._foresee_support] if any(map(HeaderChoice.expects_support, choices.values())) else []
         has_cuda = any(unit.language == "cuda" for unit in missing)
-        architectures = len({code.partition("_")[2] for code in shop.codes}) if has_cuda else 0
+        targets = " ".join(nvcc.targets_in(shop.flags["cuda"])) if has_cuda else ""
+        architectures = max(len(set(re.findall(r"_(\d+\w?)", targets))), has_cuda)
         settings, memory = shop.job.settings, shop.job.framework.compile_memory
         jobs = share_out(settings, memory, len(missing) + len(support), architectures)[0]
         shop.cuda_threads = share_out(settings, memory, len(missing), architectures)[1]
+
+        if has_cuda and not settings.counts_files:
+            self._cuda_weight = _own_threads(shop, architectures)
+        if self._cuda_weight > 1 and not settings.shared_slots:
+            self._slots = SharedSlots(compile_count(settings, memory, with_cuda=True))
 
         def compiles(units: Sequence[Unit], wait: bool = False) -> list[Callable[[], None]]:
             return [functools.partial(self._compile, unit, wait) for unit in units]
@@ -73,7 +84,7 @@ class Batch:
 
     def _make(self, header: SharedHeader) -> None:
         try:
-            with self._slot:
+            with self._slots(1):
                 header.make(self._shop)
         finally:
             self._header_settled.set()
@@ -81,7 +92,7 @@ class Batch:
     def _compile(self, unit: Unit, wait: bool) -> None:
         if wait:
             self._header_settled.wait()
-        with self._slot:
+        with self._slots(self._cuda_weight if unit.language == "cuda" else 1):
             self._compiled[unit] = compile_object(self._shop, unit)
         self._report()
 
@@ -97,7 +108,7 @@ class Batch:
         with support.pinned():
             if found := cached_object(self._shop, unit):
                 return found
-            with self._slot:
+            with self._slots(1):
                 return compile_object(self._shop, unit)
 
     def _report(self) -> None:
@@ -106,3 +117,9 @@ class Batch:
         done = sum(unit in self._compiled for unit in missing)
         what = single or f"{len(missing)} files, {done} done"
         self._progress.activity = f"building {self._shop.job.request.name}: compiling {what}"
+
+
+def _own_threads(shop: Workshop, architectures: int) -> int:
+    """Returns how many compiles one nvcc runs at once under the user's own --threads."""
+    threads = nvcc.threads_in([*shop.compilers["cuda"].words, *shop.flags["cuda"]])
+    return 1 if threads is None else min(threads or architectures, architectures)

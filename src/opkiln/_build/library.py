@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from opkiln import _log
 from opkiln._build import record
 from opkiln._build.batch import Batch
 from opkiln._build.headers import orders, support
@@ -55,6 +56,9 @@ def build_library(job: Job, store: Store, force: bool) -> Built:
             except BuildError as error:
                 if not support.give_up_after(shop, error):
                     raise
+                _log.notice(
+                    f"compiling {name} again without the support object, which does not suit its flags"
+                )
                 built = _from_sources(shop, progress)
     upkeep.keep_within(store, job.settings.cache_size, started)
     orders.start_in_background(store, shop.due_orders)

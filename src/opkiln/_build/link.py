@@ -13,7 +13,7 @@ from opkiln._cache import digest
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.observe import merge
 from opkiln._log import warn_once
-from opkiln._toolchain import flags
+from opkiln._toolchain import flags, nvcc
 
 
 def link(shop: Workshop, objects: Sequence[str], output: str) -> Inputs | None:
@@ -22,7 +22,10 @@ def link(shop: Workshop, objects: Sequence[str], output: str) -> Inputs | None:
     compiler = shop.compilers[job.link_language]
     if (device_flags := shop.plan.device_link_flags()) is not None:
         linked = os.path.join(shop.folder(), "device.o")
-        outcome = shop.run([*shop.compilers["cuda"].words, *device_flags, *objects, "-o", linked])
+        program, *arguments = shop.compilers["cuda"].words
+        if shop.toolkit and "-dlto" in device_flags:
+            program = nvcc.with_nvvm(shop.toolkit, shop.folder()) or program
+        outcome = shop.run([program, *arguments, *device_flags, *objects, "-o", linked])
         if outcome.status:
             raise shop.error("linking its device code", outcome)
         objects = [*objects, linked]
@@ -45,6 +48,10 @@ def link(shop: Workshop, objects: Sequence[str], output: str) -> Inputs | None:
         said = "\n".join(messages)
         raise shop.error("linking", outcome._replace(output=said), explain_link(objects, read, said))
     scripts = re.findall(r"(?m)^opened script file (.*)$", verbose.output)
+    links = shop.toolkit.wheel_libraries if shop.toolkit else {}
+    read = [
+        links[os.path.basename(path)] if os.path.dirname(path) == shop.plan.links else path for path in read
+    ]
     observer.read([*read, *named, *map(job.request.path, scripts)])
     for missed in dict.fromkeys(re.findall(r"(?m)[Aa]ttempt to open (.*) failed$", verbose.output)):
         folder, name = os.path.split(job.request.path(missed))

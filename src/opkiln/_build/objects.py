@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-import re
 import shutil
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from opkiln import _log
@@ -20,6 +21,7 @@ from opkiln._cache import digest
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.observe import versions_in
 from opkiln._cache.publish import publish
+from opkiln._spec.request import ASSEMBLY
 from opkiln._toolchain import flags, launchers, nvcc
 from opkiln._variants import version_numbers
 
@@ -29,6 +31,11 @@ _OBJECT = "unit.o"
 class Unit(NamedTuple):
     source: str
     language: str
+
+    @property
+    def assembly(self) -> str | None:
+        """The compiler's name for its kind of assembly."""
+        return ASSEMBLY.get(os.path.splitext(self.source)[1])
 
 
 class Compiled(NamedTuple):
@@ -80,8 +87,8 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
         observer.sought(
             [shop.root], [name + end for name in forced if name[:1] != "/" for end in ("", ".gch")]
         )
-        for path in scanned[1:]:
-            observer.sought([os.path.dirname(path)], [f"{os.path.basename(path)}.gch"])
+        for parent, paths in itertools.groupby(sorted(scanned[1:]), os.path.dirname):
+            observer.sought([parent], [f"{os.path.basename(path)}.gch" for path in paths])
         path = os.path.join(folder, _OBJECT)
         needs_support = bool(choice.support and choice.support.is_needed_by(path))
         if not observer.unsettled:
@@ -90,7 +97,7 @@ def compile_object(shop: Workshop, unit: Unit) -> Compiled:
             data = {"needs support": needs_support, "precompiled": choice.is_precompiled}
             publish(shop.store, key, observer.inputs, "objects", label, [path], data)
             return Compiled(copy, observer.inputs, needs_support, observer.versions())
-        _log.detail(f"{min(observer.unsettled)} changed during the compile", shop.job.settings.verbose)
+        _log.notice(f"compiling {unit.source} again, since {min(observer.unsettled)} changed meanwhile")
         expected += observer.unsettled
     return Compiled(path, None, needs_support, observer.versions())
 
@@ -114,8 +121,9 @@ def _compile(shop: Workshop, unit: Unit, choice: HeaderChoice, folder: str) -> l
     while True:
         outcome = _run_compiler(shop, unit, choice, os.path.join(folder, _OBJECT), rule)
         headers = [] if outcome.status else depfile.read_depfile(rule, shop.root)
-        if not choice.reconsider(outcome, headers):
+        if not (reason := choice.reconsider(outcome, headers)):
             break
+        _log.notice(f"compiling {unit.source} again, since {reason}")
     if outcome.status:
         raise shop.error(f"compiling {unit.source}", outcome)
     if outcome.output.strip():
@@ -132,14 +140,14 @@ def command_for(
     compiler, is_cuda = shop.compilers[unit.language], unit.language == "cuda"
     folders = {**plan.shown_folders(shop.job), **shown, shop.store.path("texts"): "inline"}
     host = [
-        *plan.family_flags(shop.compilers["c++" if is_cuda else unit.language].family, unit.language),
+        *plan.family_flags(compiler.host_family, unit.language),
         *plan.prefix_maps(folders),
     ]
     if is_cuda:
         header_flags, host = nvcc.with_paths_kept(header_flags), nvcc.for_host(host)
     # With -x, distcc's host would preprocess a C++ source a second time.
     is_plain = unit.language == "c++" and unit.source.endswith((".cc", ".cpp", ".cxx"))
-    kind = [] if is_plain else ["-x", "cu" if is_cuda else unit.language]
+    kind = [] if is_plain else ["-x", unit.assembly or ("cu" if is_cuda else unit.language)]
     return [*compiler.words, *header_flags, *host, *_flags(shop, unit), *kind, "-c", unit.source]
 
 
@@ -153,7 +161,7 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
         argv += [] if launchers.may_distribute(compiler.launcher) else ["--objdir-as-tempdir"]
         if version_numbers(shop.toolkit.version) >= (12, 9):
             argv.append(f"--frandom-seed={int(digest.of_value(shop.name_of(unit.source))[:7], 16)}")
-        has_own = any(re.match(r"--threads|-t\d*$", flag) for flag in shop.flags["cuda"])
+        has_own = nvcc.threads_in([*compiler.words, *shop.flags["cuda"]]) is not None
         tuning = [f"--threads={shop.cuda_threads}"] if shop.cuda_threads > 1 and not has_own else []
     with choice.pinned():
         outcome = shop.run([*compiler.launcher, *argv], tuning, ENVIRONMENT if choice.is_lean() else {})
@@ -170,6 +178,8 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
                 "are compiled again here. Install the same compiler on every host."
             )
             outcome = shop.run(argv, tuning)
+    if unit.assembly == "assembler":  # it is not preprocessed, so nothing lists what it read
+        Path(rule).write_text(f"{depfile.TARGET}:\n", encoding="utf-8")
     # Where SIGCHLD is ignored, every exit status reads 0.
     if not outcome.status and not (os.path.exists(output) and os.path.exists(rule)):
         return outcome._replace(
@@ -180,6 +190,8 @@ def _run_compiler(shop: Workshop, unit: Unit, choice: HeaderChoice, output: str,
 
 def _flags(shop: Workshop, unit: Unit) -> list[str]:
     support, given = support_for(shop), shop.flags[unit.language]
+    if unit.assembly:  # the public headers are not assembly
+        given = flags.without_forced(given, shop.job.public_headers)
     return support.flags(given) if support and unit.source == support.source else given
 
 

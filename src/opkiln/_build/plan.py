@@ -24,6 +24,7 @@ _ALSO_FOR_LINKING = (
     "-fopenmp", "-pthread", "-fsanitize", "-fno-sanitize", "-flto", "--coverage", "-fprofile-arcs",
     "-fprofile-generate", "-fprofile-instr-generate", "-stdlib=", "--sysroot=", "--gcc-toolchain=",
 )  # fmt: skip
+_DEVICE_LTO = ("-dlto", "--dlink-time-opt")
 _RELOCATABLE_DEVICE_CODE = re.compile(r"(^| )(-dc|--device-c|(-rdc|--relocatable-device-code)[= ]true)( |$)")
 _CUDA_DEFINES = "opkiln_defines.h"
 SONAME_BLANK = "0" * 20
@@ -38,7 +39,10 @@ class Plan:
         generated: str | None = None,
         toolkit: nvcc.Toolkit | None = None,
         codes: Sequence[str] = (),
+        links: str | None = None,
     ) -> None:
+        self.links = links
+        """The folder in which -l finds the libraries of NVIDIA's wheels."""
         self._job, self._request = job, job.request
         self._generated, self._toolkit, self._codes = generated, toolkit, codes
 
@@ -84,14 +88,17 @@ class Plan:
             if not all(map(_survives_nvcc, flags)):
                 flags = ["-include", f"{self._generated}/{_CUDA_DEFINES}"]
             architectures = nvcc.architecture_flags(self._codes)
+            if self._optimizes_at_link():
+                architectures = [flag.replace("code=sm_", "code=lto_") for flag in architectures]
             return [
                 *nvcc.with_paths_kept([*flags, *includes]),
                 *nvcc.for_host([*host, *level]),
                 *architectures,
-                *request.cudaflags,
+                *(flag for flag in request.cudaflags if flag not in _DEVICE_LTO or not architectures),
+                *nvcc.with_paths_kept(as_system(self._toolkit.wheel_include_dirs if self._toolkit else ())),
             ]
         if self._toolkit:
-            includes += as_system(self._toolkit.include_dirs)
+            includes += as_system([*self._toolkit.include_dirs, *self._toolkit.wheel_include_dirs])
         variables = [*preprocessor, *job.flag_variables["CFLAGS" if language == "c" else "CXXFLAGS"]]
         return [
             *host,
@@ -110,11 +117,8 @@ class Plan:
             request.device_link_flags or _RELOCATABLE_DEVICE_CODE.search(" ".join(request.cudaflags))
         ):
             return None
-        options = split_options(
-            request.cudaflags,
-            ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code"),
-        )
-        chosen = [f"{option}={value.lstrip('=')}" for option, value in options if option]
+        chosen = [flag.replace("lto_", "sm_") for flag in nvcc.targets_in(request.cudaflags)]
+        chosen += ["-dlto"] if self._optimizes_at_link() and "-dlto" not in request.device_link_flags else []
         folders = [f"-L{folder}" for folder in self._toolkit.library_dirs]
         extra = [flag for flag in request.device_link_flags if flag != "-dlink"]
         return [
@@ -126,6 +130,13 @@ class Plan:
             *folders,
             *extra,
         ]
+
+    def _optimizes_at_link(self) -> bool:
+        return any(flag in _DEVICE_LTO or "lto_" in flag for flag in self._request.cudaflags)
+
+    def library_dirs(self) -> list[str]:
+        """Returns the folders of CUDA's libraries."""
+        return [*self._toolkit.library_dirs, *filter(None, [self.links])] if self._toolkit else []
 
     def link_flags(self, objects: Sequence[str]) -> list[str]:
         job, request = self._job, self._request
@@ -165,7 +176,7 @@ class Plan:
         if not self._toolkit:
             return []
         framework = self._job.framework
-        flags = [f"-L{folder}" for folder in self._toolkit.library_dirs]
+        flags = [f"-L{folder}" for folder in self.library_dirs()]
         flags += ["-lcudadevrt"] if self.device_link_flags() else []
         if framework.links_cuda:  # the framework has loaded this runtime, and two would not share their state
             runtime = f"-l:libcudart.so.{self._toolkit.version.partition('.')[0]}"

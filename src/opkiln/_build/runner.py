@@ -57,23 +57,32 @@ class Outcome(NamedTuple):
 
 
 class SharedSlots:
-    """The compiles that several builds may run between them."""
+    """The compiles that may run at once, in one build or in several."""
 
     def __init__(self, count: int) -> None:
-        self._free, self._closed = threading.Semaphore(count), False
+        self._count = self._free = count
+        self._changed, self._closed = threading.Condition(), False
 
-    def __enter__(self) -> None:
-        self._free.acquire()
-        if self._closed:
-            self._free.release()
-            raise Abandoned
-
-    def __exit__(self, *error: object) -> None:
-        self._free.release()
+    @contextlib.contextmanager
+    def __call__(self, wanted: int) -> Iterator[None]:
+        wanted = min(wanted, self._count)
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= wanted or self._closed)
+            if self._closed:
+                raise Abandoned
+            self._free -= wanted
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += wanted
+                self._changed.notify_all()
 
     def close(self) -> None:
         """No more compiles start."""
-        self._closed = True
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
 
 
 def job_count(settings: Settings, memory_each: int) -> int:

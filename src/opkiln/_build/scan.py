@@ -6,23 +6,27 @@ if a #define spells the name out.
 
 from __future__ import annotations
 
+import functools
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opkiln._cache import digest
-from opkiln._host.search import located
 from opkiln._records import cached_property
 
+# Each branch starts with a plain character, which lets the search skip all others.
 _COMMENT_OR_LITERAL = re.compile(
-    r"""(?P<include>\#[ \t]*include[ \t]*<[^>\n]*>)|//[^\n]*|/\*.*?(?:\*/|\Z)
-        |\b(?:u8|[uUL])?R"(?P<mark>[^\s()\\]{0,16})\(.*?(?:\)(?P=mark)"|\Z)
-        |(?P<literal>"(?:\\.|[^"\\\n]++)*+"?|(?<!\w)'(?:\\.|[^'\\\n]++)*+'?)""",
+    r"""\#[ \t]*include[ \t]*<[^>\n]*>
+        |/(?:/[^\n]*|\*(?:[^*]++|\*(?!/))*+(?:\*/)?)
+        |"(?:(?<=\bR")|(?<=\b[uUL]R")|(?<=\bu8R"))(?P<mark>[^\s()\\]{0,16})\(.*?(?:\)(?P=mark)"|\Z)
+        |"(?:\\.|[^"\\\n]++)*+"?
+        |'(?<!\w')(?:\\.|[^'\\\n]++)*+'?""",
     re.S | re.X,
 )
-_STATEMENT = re.compile(r"^[ \t]*(?:#[ \t]*(\w*)[ \t]*(.*)|\S)", re.M)
+_DIRECTIVE = re.compile(r"\n[ \t]*#[ \t]*(\w*)[ \t]*(.*)")
 _HEADER = re.compile(r'([<"])([^>"]+)[>"]')
 _NAME = re.compile(r"namespace +\w+(?= *[;{\n])|[A-Za-z_]\w*(?:::\w+)*")
 WORD = re.compile(r"[A-Za-z_]\w*")
@@ -41,10 +45,12 @@ _CODE = Statement("", "")
 class File:
     def __init__(self, text: str) -> None:
         self._code = without_comments(text)
+        self._mentioned: dict[tuple[str, ...], bool] = {}
         self.statements: list[Statement] = []
-        for match in _STATEMENT.finditer(self._code):
-            if match[1] or self.statements[-1:] != [_CODE]:  # a table of data may have a million lines
-                self.statements.append(Statement(match[1] or "", (match[2] or "").strip()))
+        pieces = _DIRECTIVE.split(f"\n{self._code}")
+        for code, directive, rest in itertools.zip_longest(pieces[::3], pieces[1::3], pieces[2::3]):
+            self.statements += [_CODE] if code and not code.isspace() else []
+            self.statements += [Statement(directive, rest.strip())] if directive else []
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -55,11 +61,18 @@ class File:
         opened = [name.split()[1] for name in names if " " in name]
         return frozenset((*names, *opened))
 
+    def mentions(self, patterns: tuple[str, ...]) -> bool:
+        if patterns not in self._mentioned:
+            self._mentioned[patterns] = any(re.search(pattern, self._code) for pattern in patterns)
+        return self._mentioned[patterns]
+
+    @cached_property
     def tested_macros(self) -> set[str]:
         """The names in its conditions, its own include guard aside."""
         conditions = [text for directive, text in self.statements if directive in CONDITIONS]
         return set(WORD.findall(" ".join(conditions))) - {self.guard()}
 
+    @cached_property
     def macro_texts(self) -> list[tuple[str, list[str]]]:
         """Returns each macro that it defines, with the names in its text."""
         definitions = (WORD.findall(text) for directive, text in self.statements if directive == "define")
@@ -87,6 +100,8 @@ class Scanner:
     def __init__(self, include_dirs: Sequence[str]) -> None:
         self._include_dirs = include_dirs
         self._files: dict[str, File] = {}
+        self._included: dict[str, list[str]] = {}
+        self._real_folder = functools.cache(os.path.realpath)
 
     def file(self, path: str) -> File:
         if path not in self._files:
@@ -106,15 +121,26 @@ class Scanner:
 
     def closure(self, starts: Iterable[str]) -> list[str]:
         # A link to a header is a file of its own, since it can be pointed elsewhere.
-        found = {located(path): path for path in starts}
+        found = {self._located(path): path for path in starts}
         pending = list(found.values())
         while pending:
             includer = pending.pop()
-            for text in self.includes(includer):
-                if (path := self.find(includer, text)) and (real := located(path)) not in found:
+            for path in self._included_by(includer):
+                if (real := self._located(path)) not in found:
                     found[real] = path
                     pending.append(path)
         return list(found.values())
+
+    def _included_by(self, includer: str) -> list[str]:
+        if includer not in self._included:
+            self._included[includer] = [
+                path for text in self.includes(includer) if (path := self.find(includer, text))
+            ]
+        return self._included[includer]
+
+    def _located(self, path: str) -> str:
+        folder, _, name = path.rpartition("/")
+        return f"{self._real_folder(folder or '/')}/{name}"
 
     def includes(self, path: str) -> list[str]:
         """With each macro that is a header's name, since it may be included."""
@@ -131,7 +157,9 @@ def _file_of(data: bytes) -> File:
 
 
 def without_comments(text: str) -> str:
-    return _COMMENT_OR_LITERAL.sub(lambda m: m["include"] or m["literal"] or " ", text.replace("\\\n", ""))
+    return _COMMENT_OR_LITERAL.sub(
+        lambda m: " " if m[0][0] == "/" or m.lastgroup else m[0], text.replace("\\\n", "")
+    )
 
 
 def header_name(text: str) -> str | None:

@@ -17,13 +17,14 @@ from opkiln._cache.anchors import is_within_any
 from opkiln._cache.inputs import Inputs
 from opkiln._cache.observe import Observer, no_inputs
 from opkiln._cache.pins import Pin
-from opkiln._cache.publish import add_artifact, work_folder
+from opkiln._cache.publish import WORK_PIN, add_artifact, work_folder
 from opkiln._cache.store import ARTIFACT_KINDS, Store
 from opkiln._errors import BuildError, UnavailableError
+from opkiln._host import find_program
 from opkiln._job import Job
 from opkiln._log import warn_once
 from opkiln._toolchain import flags, nvcc
-from opkiln._toolchain.commands import child_environment
+from opkiln._toolchain.commands import Command, child_environment
 from opkiln._toolchain.compiler import Compiler, probe
 from opkiln._toolchain.toolkit import mismatch_message
 
@@ -63,7 +64,14 @@ class Workshop:
             else ()
         )
         headers = plan.generated_headers(job)
-        self.plan = plan.Plan(job, self.keep_texts(headers) if headers else None, self.toolkit, self.codes)
+        links = self.toolkit and self.toolkit.wheel_libraries
+        self.plan = plan.Plan(
+            job,
+            self.keep_texts(headers) if headers else None,
+            self.toolkit,
+            self.codes,
+            self._keep_links(links) if links else None,
+        )
         self.flags = {language: self.plan.compile_flags(language) for language in job.commands}
         self.compilers = {
             language: self._probe(language, self.flags[language])
@@ -71,8 +79,9 @@ class Workshop:
             if language != "cuda"
         }
         if self.toolkit:
+            host = self._cuda_host(self.toolkit)
             self.compilers["cuda"] = nvcc.as_compiler(
-                job.commands["cuda"], self.toolkit, self.compilers["c++"], self.flags["cuda"], self.root
+                job.commands["cuda"], self.toolkit, host, self.flags["cuda"], self.root
             )
 
         # Their files are not tracked, since the key stands for them.
@@ -147,12 +156,47 @@ class Workshop:
         arguments = self.job.abstract_flags(self.job.commands[language].arguments)
         return [compiler.version, *sorted({digest.of_file(path)[0] for path in programs}), *arguments]
 
-    def _probe(self, language: str, words: Sequence[str]) -> Compiler:
+    def _keep_links(self, targets: Mapping[str, str]) -> str:
+        """Returns a folder of the store with a symbolic link of each name."""
+
+        def lay_out() -> str:
+            folder = self.store.make_folder("trees", digest.of_value(targets))
+            Path(folder, WORK_PIN).touch()
+            self._pins.append(Pin(f"{folder}/{WORK_PIN}"))
+            for name, target in targets.items():
+                with contextlib.suppress(FileExistsError):
+                    os.symlink(target, f"{folder}/{name}")
+            return folder
+
+        return self.store.retrying(lay_out)
+
+    def _cuda_host(self, toolkit: nvcc.Toolkit) -> Compiler:
+        """Returns nvcc's host compiler: the one that is chosen for it, else the C++ compiler or an older one."""
+        command, cxx = self.job.commands["cuda"], self.compilers["c++"]
+        words = [*command.arguments, *self.flags["cuda"]]
+        name = nvcc.host_in(words) or os.environ.get("NVCC_CCBIN")
+        if not name and (
+            name := nvcc.older_host(cxx, toolkit, words, may_choose=not self.job.commands["c++"].asked)
+        ):
+            warn_once(
+                f"{cxx.version} is too new for nvcc {toolkit.version}, so .cu files are compiled with {name}"
+            )
+        if not name:
+            return cxx
+        path = find_program(f"{name}/gcc" if os.path.isdir(name) else name)
+        host = self._probe("c++", [], Command("NVCC_CCBIN", (), name, path, ()))
+        drivers = {
+            os.path.abspath(found) if "/" in name or found != path else f"<PATH>/{name}": found
+            for found in host.drivers.values()
+        }
+        return host._replace(drivers=drivers, include_dirs=(*cxx.include_dirs, *host.include_dirs))
+
+    def _probe(self, language: str, words: Sequence[str], command: Command | None = None) -> Compiler:
         # Forced includes would make the probe as slow as a compile.
         kept = [
             value for option, value in flags.split_options(words, flags.FORCED_INCLUDE_OPTIONS) if not option
         ]
-        return probe(self.job.commands[language], language, kept, self.root, self.environment)
+        return probe(command or self.job.commands[language], language, kept, self.root, self.environment)
 
     def _probe_toolkit(self) -> nvcc.Toolkit:
         job = self.job
@@ -160,7 +204,7 @@ class Workshop:
             [self.root, self.work, *job.sources, *job.include_dirs, *plan.fixed_include_dirs(job)]
         )
         command, framework = job.commands["cuda"], job.framework
-        toolkit = nvcc.probe_toolkit(command, self._probe("c++", []), self.root, self.environment)
+        toolkit = nvcc.probe_toolkit(command, job.commands["c++"].require()[0], self.root, self.environment)
         wanted = framework.cuda_version
         if wanted and wanted.partition(".")[0] != toolkit.version.partition(".")[0]:
             raise UnavailableError(
@@ -174,7 +218,9 @@ class Workshop:
         ]
         own = tuple(f"<{label}>" for label in self.job.own_folders())
         folders = [folder for folder in searched if not self.job.anchors.abstract(folder).startswith(own)]
-        folders += [*_SYSTEM_LIBRARIES, *([self.toolkit.home] if self.toolkit else [])]
+        folders += _SYSTEM_LIBRARIES
+        if self.toolkit:
+            folders += [self.toolkit.home, *map(os.path.dirname, self.toolkit.wheel_libraries.values())]
         return [folder for folder in dict.fromkeys(folders) if not is_within_any(self.root, [folder])]
 
 

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from opkiln._cache import digest
 
-_PROBE = re.compile(
-    r"""(defined\s*\(?\s*|def\s+)?\b\w*?has_(?:include|embed)\w*(?:\s*\(\s*[<"]([^>"\n]+)[>"])?""", re.I
-)
-_CONDITION = re.compile(r"(?m)^[ \t]*#[ \t]*(?:el)?if\b.*")
-_EMBEDS = re.compile(r'\.incbin\b|\.include\s*\\?"')
+_PROBE = re.compile(r"""_(?:has_include|has_embed|HAS_INCLUDE)\w*(?:\s*\(\s*[<"]([^>"\n]+)[>"])?""")
+_ONLY_TESTED = re.compile(r"def(ined)?[\s(]+\w*$")
+_CONDITION = re.compile(r"#[ \t]*(?:el)?if\b.*")
+_EMBEDS = re.compile(r'\.inc(?:bin\b|lude\s*\\?")')
 # Whatever could be a file's name, in quotes, in escaped quotes or in angle brackets.
-_LITERAL = re.compile(r'(?=[<"]([^<>"\\\n\0]{1,255}+)(?:[>"]|\\"))')
+_LITERAL = re.compile(r'[<"](?=([^<>"\\\n\0]{1,255}+)(?:[>"]|\\"))')
 
 
 class Mentions(NamedTuple):
@@ -36,11 +35,11 @@ def mentions_of(path: str, is_own: bool) -> Mentions:
 
 
 def mentions_in(text: str) -> Mentions:
-    text = re.sub(r"\\\r?\n", "", text)
+    text = text.replace("\\\r\n", "").replace("\\\n", "")
     probes = _probes(text)
     # Any macro may stand for __has_include, so every name in a condition counts.
     tested = _LITERAL.findall("\n".join(_CONDITION.findall(text)))
-    literals = {match[1] for match in _LITERAL.finditer(text)}
+    literals = set(_LITERAL.findall(text))
     return Mentions({*filter(None, probes), *tested}, not all(probes), bool(_EMBEDS.search(text)), literals)
 
 
@@ -54,6 +53,5 @@ def _in_system_file(data: bytes) -> Mentions:
 
 def _probes(text: str) -> list[str]:
     """Returns an empty name for each that is not spelled out."""
-    if "has_include" not in (lower := text.lower()) and "has_embed" not in lower:
-        return []
-    return [name for is_only_tested, name in _PROBE.findall(text) if not is_only_tested]
+    found = _PROBE.finditer(text)
+    return [m[1] or "" for m in found if not _ONLY_TESTED.search(text, max(0, m.start() - 40), m.start())]

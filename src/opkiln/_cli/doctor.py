@@ -115,7 +115,9 @@ def _cuda() -> Iterator[Row]:
     from opkiln._toolchain.toolkit import places
 
     for place in places():
-        if place.nvcc:
+        if defect := place.defect():
+            yield Row("CUDA", place.source, "problem", defect)
+        elif place.nvcc:
             yield Row("CUDA", place.source, "ok", f"{place.version() or 'unknown version'} at {place.nvcc}")
         else:
             yield Row(

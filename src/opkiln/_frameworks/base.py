@@ -101,6 +101,10 @@ class Framework:
         """Why this installation cannot run CUDA operators."""
         return None
 
+    def gpu_names(self) -> dict[str, str]:
+        """Returns what its own builder means by each name such as "hopper"."""
+        return {}
+
     def cmake_variables(self) -> dict[str, str]:
         return {}
 

@@ -48,3 +48,5 @@ class HeaderRecipe(NamedTuple):
     usual_source: str
     """`opkiln warm` precompiles what this source needs."""
     support: SupportRecipe | None = None
+    named_by: tuple[str, ...] = ()
+    """Patterns for the text of a header that may use the framework. Other headers' names do not count."""

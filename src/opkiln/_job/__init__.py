@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 RECIPE_VERSION = 2
 _FLAG_FIELDS = ("cflags", "cxxflags", "cudaflags", "ldflags", "device_link_flags", "last_ldflags")
 # These count only when they are set, so that the keys of the first release stay as they were.
-_LATER_FIELDS = (*Request._fields[Request._fields.index("as_for_cpu") + 1 :], "revisions")
+_UNSET: dict[str, object] = {"last_ldflags": [], "framework_cudaflags": None, "revisions": []}
 _SYSTEM_FOLDERS = ("/usr", "/usr/local")
 _SYSTEM_SEARCH = ("/usr/include", "/usr/local/include", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib")
 
@@ -143,6 +143,7 @@ class Job:
             "host's -O beside the device's": any(
                 flag.lstrip("-").startswith(("O", "std")) for flag in left_out
             ),
+            "host from NVCC_CCBIN": self.cuda and os.environ.get("NVCC_CCBIN"),
             "framework's count of threads": self.framework.threads_source is not None
             and (request.openmp or "-fopenmp" in words)
             and "clang" in os.path.realpath((cxx and cxx.program) or "/"),
@@ -214,7 +215,7 @@ class Job:
         request, abstract = self.request, self.anchors.abstract
         description: dict[str, object] = request._asdict()
         # A library for more GPUs serves a request for fewer, so architectures are matched, not keyed.
-        for name in ("root", "package", "cuda_archs", "as_for_cpu"):
+        for name in ("root", "package", "cuda_archs", "as_for_cpu", "nvcc"):
             del description[name]
         description |= {
             "sources": [[abstract(path), _digest_of_source(request, path)] for path in self.sources],
@@ -247,7 +248,9 @@ class Job:
         if request.executable:
             description["run path"] = self.framework.folder
         description["revisions"] = self._revisions()
-        return {name: value for name, value in description.items() if value or name not in _LATER_FIELDS}
+        return {
+            name: value for name, value in description.items() if name not in _UNSET or value != _UNSET[name]
+        }
 
 
 def find_sources(request: Request) -> list[str]:

@@ -26,13 +26,9 @@ class Cuda:
         if (lack := framework.lacks_cuda()) and (framework.links_cuda or not request.for_wheel):
             raise UnavailableError(f"extension {request.name!r} needs CUDA, but {lack}")
         self._request = request
-        self.command, self.home = find_toolkit(framework.name, framework.cuda_version)
+        self.command, self.home = find_toolkit(framework.name, framework.cuda_version, request.nvcc)
         self.chosen_by_flags = any(map(_CHOOSES_ARCHITECTURE.match, request.cudaflags))
-        self.listed = (
-            ()
-            if self.chosen_by_flags
-            else request.cuda_archs or _listed_in_environment(framework.cuda_archs_variable)
-        )
+        self.listed = () if self.chosen_by_flags else request.cuda_archs or _listed_in_environment(framework)
         """The architectures that were asked for. Empty if any will do that serve the visible GPUs."""
 
     def native_identity(self) -> list[str]:
@@ -63,6 +59,8 @@ class Cuda:
             )
             return codes
         codes = self.listed or tuple(_code_for(number, offered) for number in visible)
+        if not self.listed and not self._request.tuned:  # torch's builder adds this, for GPUs to come
+            codes += (codes[-1].replace("sm", "compute"),)
         for code in codes:
             _, (major, minor), suffix = split_code(code)
             if major * 10 + minor not in offered or major < _FIRST_MAJOR_WITH[suffix]:
@@ -81,9 +79,13 @@ def _code_for(number: int, offered: Collection[int]) -> str:
     return f"sm_{nearest}" if nearest // 10 == number // 10 else f"compute_{nearest}"
 
 
-def _listed_in_environment(frameworks_variable: str) -> tuple[str, ...]:
-    variable = frameworks_variable if os.environ.get(frameworks_variable) else Framework.cuda_archs_variable
+def _listed_in_environment(framework: Framework) -> tuple[str, ...]:
+    own = framework.cuda_archs_variable
+    variable = own if os.environ.get(own) else Framework.cuda_archs_variable
+    text = os.environ.get(variable, "")
     try:
-        return gpu_codes([os.environ.get(variable, "")])
+        return gpu_codes(
+            [text], framework.gpu_names() if re.search("[A-Za-z]{3}", text.replace("PTX", "")) else {}
+        )
     except ValueError as error:
         raise DeclarationError(f"{variable} has {error}") from None

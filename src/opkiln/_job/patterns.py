@@ -9,11 +9,10 @@ from collections.abc import Callable
 from opkiln._cache.store import is_of_a_cache
 from opkiln._errors import DeclarationError, did_you_mean
 from opkiln._log import warn_once
-from opkiln._spec.request import LANGUAGES, Request
+from opkiln._spec.request import ASSEMBLY, LANGUAGES, Request
 
 # A person would expect these to be compiled.
 _OTHER_SOURCES = (
-    ".s",
     ".asm",
     ".f",
     ".f90",
@@ -35,9 +34,15 @@ def expand(request: Request, declared: str, what: str, wanted: Callable[[str], b
         found = [
             path for path in matches if os.path.isfile(path) and not is_of_a_cache(path.removeprefix(root))
         ]
-        for path in (path for path in found if not wanted(path) and path.lower().endswith(_OTHER_SOURCES)):
+        # Assembly is mostly for one kind of machine, so only a pattern for its suffix takes it.
+        paths = [
+            path
+            for path in found
+            if wanted(path) and (pattern.endswith((*ASSEMBLY, "]")) or not path.endswith((*ASSEMBLY,)))
+        ]
+        for path in (path for path in sorted({*found} - {*paths}) if path.lower().endswith(_OTHER_SOURCES)):
             warn_once(f"extension {request.name!r}: {declared!r} matches {path}, which is not compiled.")
-        if paths := list(filter(wanted, found)):
+        if paths:
             return paths
         raise DeclarationError(
             f"extension {request.name!r}: the pattern {declared!r} matches no {what} in {request.root}. "

@@ -40,6 +40,9 @@ def misfits(job: Job, record: Record, from_elsewhere: bool = False) -> list[str]
         if job.request.for_wheel:
             return [] if record["cuda"]["asked"] == list(job.cuda.listed) else ["was built for other GPUs"]
         every_gpu = not job.cuda.listed and not job.cuda.chosen_by_flags
+        is_shipped = every_gpu and codes and not job.request.links_framework  # by setuptools
+        if is_shipped and not any(code.startswith("compute_") for code in codes):
+            return ["has no PTX for later GPUs"]
     # Where the compiler would only make the same file again, the objection is left to the loader.
     return (
         against_machine(job, record, every_gpu)

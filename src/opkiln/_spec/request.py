@@ -9,10 +9,13 @@ from opkiln._graph import walk
 from opkiln._records import NamedTuple
 
 FRAMEWORKS = ("torch", "jax", "paddle", "portable", "ctypes")
+ASSEMBLY = {".S": "assembler-with-cpp", ".sx": "assembler-with-cpp", ".s": "assembler"}
+"""It is compiled with the compiler and flags of C."""
 LANGUAGES = {
     ".c": "c",
     **dict.fromkeys((".cc", ".cpp", ".cxx", ".c++", ".cp", ".C", ".CC", ".CPP", ".CXX"), "c++"),
     ".cu": "cuda",
+    **dict.fromkeys(ASSEMBLY, "c"),
 }
 
 
@@ -74,6 +77,10 @@ class Request(NamedTuple):
     # Pickles hold the fields by position, so a new one goes last. It has a default, at which no key counts it.
     last_ldflags: tuple[str, ...] = ()
     """They follow the libraries."""
+    framework_cudaflags: tuple[str, ...] | None = None
+    """In place of the framework's usual flags for nvcc."""
+    nvcc: tuple[str, ...] = ()
+    """The variable that names it, and its words, where the program has chosen one."""
 
     def with_dependencies(self) -> list[Request]:
         """Returns all that it depends on, each once and after its own dependencies, and last itself."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _V2 = ("sse3", "ssse3", "sse4_1", "sse4_2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -35,14 +35,15 @@ _GPU_NAMES = {
     "hopper": "9.0+PTX",
     "blackwell+tegra": "11.0",
     "blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "rubin": "10.7+PTX",
 }
 
 
-def gpu_codes(texts: Iterable[str]) -> tuple[str, ...]:
+def gpu_codes(texts: Iterable[str], names: Mapping[str, str] = {}) -> tuple[str, ...]:
     """nvcc's names, `sm_90` for machine code and `compute_90` for PTX. Empty stands for the visible GPUs."""
     codes = []
     for word in re.findall(r"[^\s,;]+", " ".join(texts)):
-        for item in _GPU_NAMES.get(word.lower().removesuffix("+ptx"), word).split():
+        for item in {**_GPU_NAMES, **names}.get(word.lower().removesuffix("+ptx"), word).split():
             match = re.fullmatch(r"(?:(sm|compute)_?)?([1-9]\d?)\.?(\d)([af]?)(\+ptx)?", item.lower())
             if match:
                 number = "".join(match.group(2, 3, 4))

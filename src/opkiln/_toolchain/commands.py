@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from opkiln._errors import UnavailableError
 from opkiln._host import find_program
@@ -63,7 +64,11 @@ def words_of(variable: str) -> tuple[tuple[str, ...], list[str]]:
     whole = os.environ.get(variable, "")
     # A path with spaces in it is seldom quoted.
     words = [whole] if "/" in whole and os.path.isfile(whole) else read_words(variable)
-    launcher = []
+    return split_launcher(words)
+
+
+def split_launcher(command: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
+    launcher, words = [], list(command)
     while len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS:
         launcher.append(words.pop(0))
     return read_launcher() or tuple(launcher), words

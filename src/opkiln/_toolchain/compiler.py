@@ -31,6 +31,8 @@ class Compiler(NamedTuple):
     library_dirs: tuple[str, ...]
     macros: str
     cpu: tuple[str, ...]
+    host_family: str
+    """Its own family, or for nvcc that of its host compiler."""
     omits_system_headers: bool
     """Whether a -MMD, in a response file or a wrapper, cuts its list of headers short."""
 
@@ -86,6 +88,7 @@ def probe(
         launcher=command.launcher,
         words=tuple(words),
         family=family,
+        host_family=family,
         version=version[1] if family == "clang" else f"gcc {version[1]}",
         drivers=drivers,
         tools=tools,

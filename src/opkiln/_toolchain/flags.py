@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 INCLUDE_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
 FOLDER_OPTIONS = (*INCLUDE_OPTIONS, "-L")
@@ -45,6 +45,16 @@ def forced_includes(flags: Iterable[str]) -> list[str]:
         if piece not in ("-Xpreprocessor", "-Xclang")
     )
     return values_of(unwrapped, FORCED_INCLUDE_OPTIONS)
+
+
+def without_forced(flags: Sequence[str], headers: Collection[str]) -> list[str]:
+    dropped = {
+        index + offset
+        for index, pair in enumerate(itertools.pairwise(flags))
+        if pair[0] == "-include" and pair[1] in headers
+        for offset in (0, 1)
+    }
+    return [flag for index, flag in enumerate(flags) if index not in dropped]
 
 
 def with_paths_mapped(flags: Iterable[str], mapping: Callable[[str], str]) -> list[str]:

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opkiln._errors import BuildError, UnavailableError
+from opkiln._host import find_program
+from opkiln._toolchain import wheels
 from opkiln._toolchain.commands import Command
 from opkiln._toolchain.compiler import Compiler, run_probe
 from opkiln._toolchain.flags import INCLUDE_OPTIONS, split_options, values_of, without_dependency_output
@@ -28,6 +30,9 @@ class Toolkit(NamedTuple):
     include_dirs: tuple[str, ...]
     library_dirs: tuple[str, ...]
     architectures: tuple[int, ...]
+    wheel_include_dirs: tuple[str, ...]
+    wheel_libraries: Mapping[str, str]
+    """The libraries of NVIDIA's wheels that the toolkit does not offer to -l, by the name that it looks for."""
 
 
 def offer_of(command: Command, cwd: str, environment: Mapping[str, str]) -> tuple[tuple[int, ...], str]:
@@ -46,10 +51,10 @@ def offer_of(command: Command, cwd: str, environment: Mapping[str, str]) -> tupl
     return tuple(sorted(set(map(int, re.findall(r"compute_(\d+)", listing))))), version[1]
 
 
-def probe_toolkit(command: Command, host: Compiler, cwd: str, environment: Mapping[str, str]) -> Toolkit:
+def probe_toolkit(command: Command, host: str, cwd: str, environment: Mapping[str, str]) -> Toolkit:
     words = command.require()
     architectures, version = offer_of(command, cwd, environment)
-    steps = run_probe([words[0], "-ccbin", host.words[0], "--dryrun", "-c", "x.cu"], cwd, environment)[1]
+    steps = run_probe([words[0], "-ccbin", host, "--dryrun", "-c", "x.cu"], cwd, environment)[1]
     settings = dict(re.findall(r"(?m)^#\$ (\w+)=(.*)$", steps))
     home = os.path.dirname(settings["_HERE_"])
     includes = re.findall(
@@ -57,12 +62,20 @@ def probe_toolkit(command: Command, host: Compiler, cwd: str, environment: Mappi
     )
     # NVIDIA's wheels have lib/ where their nvcc says lib64/.
     libraries = [*re.findall(r'"-L([^"]*)"', settings.get("LIBRARIES", "")), f"{home}/lib"]
+    library_dirs = sorted(filter(os.path.isdir, libraries), key=lambda folder: folder.endswith("stubs"))
+    major, own = version.partition(".")[0], set(map(os.path.realpath, includes))
     return Toolkit(
         version,
         home,
         tuple(filter(os.path.isdir, includes)),
-        tuple(sorted(filter(os.path.isdir, libraries), key=lambda folder: folder.endswith("stubs"))),
+        tuple(library_dirs),
         architectures,
+        tuple(folder for folder in wheels.folders(major, "include") if os.path.realpath(folder) not in own),
+        {
+            name: path
+            for name, path in wheels.libraries(major).items()
+            if not any(os.path.exists(f"{folder}/{name}") for folder in library_dirs)
+        },
     )
 
 
@@ -71,9 +84,7 @@ def as_compiler(
 ) -> Compiler:
     """`host` is the C++ compiler, probed with the same include folders."""
     words = without_dependency_output(command.require())
-    if not any("ccbin" in flag or "compiler-bindir" in flag for flag in flags):
-        if not any("allow-unsupported-compiler" in flag for flag in (*flags, *words, _injected_flags())):
-            _require_supported(host, toolkit)
+    if not host_in([*words, *flags]):
         words += ["-ccbin", host.words[0], *for_host(host.words[1:])]
     real = f"{toolkit.home}/bin/nvcc"
     tools = [path for step in _STEPS if os.path.isfile(path := f"{toolkit.home}/{step}")]
@@ -88,6 +99,20 @@ def as_compiler(
         tools={**host.tools, **{path: path for path in tools}},
         include_dirs=tuple(dict.fromkeys((*own, *toolkit.include_dirs, *host.include_dirs))),
     )
+
+
+def with_nvvm(toolkit: Toolkit, folder: str) -> str | None:
+    """NVIDIA's wheels have libnvvm where -dlto does not look. Returns an nvcc in a mended copy made of links."""
+    home, copy = Path(toolkit.home), Path(folder)
+    if (home / "nvvm/lib64/libnvvm.so").exists() or not (found := sorted(home.glob("lib/libnvvm.so*"))):
+        return None
+    (copy / "bin").mkdir()
+    (copy / "nvvm/lib64").mkdir(parents=True)
+    (copy / "nvvm/lib64/libnvvm.so").symlink_to(found[0])
+    for path in (*home.iterdir(), *home.glob("bin/*"), *home.glob("nvvm/*")):
+        if not (link := copy / path.relative_to(home)).exists():
+            link.symlink_to(path)
+    return f"{folder}/bin/nvcc"
 
 
 def for_host(flags: Iterable[str]) -> list[str]:
@@ -115,6 +140,25 @@ def require_plain_paths(paths: Iterable[str]) -> None:
             )
 
 
+def host_in(flags: Iterable[str]) -> str | None:
+    """Returns the host compiler, or its folder, that the flags choose."""
+    return next((value.lstrip("=") for value in values_of(flags, ("-ccbin", "--compiler-bindir"))), None)
+
+
+def threads_in(flags: Sequence[str]) -> int | None:
+    """Returns the count of a --threads among the flags or nvcc's variables. 0 stands for every core."""
+    counts = re.findall(
+        r"(?:^| )(?:--threads[ =]|-t[ =]?)(\d+)(?= |$)", " ".join([*flags, _injected_flags()])
+    )
+    return int(counts[-1]) if counts else None
+
+
+def targets_in(flags: Iterable[str]) -> list[str]:
+    """Returns the flags that choose architectures, each as one word."""
+    names = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
+    return [f"{option}={value.lstrip('=')}" for option, value in split_options(flags, names) if option]
+
+
 def architecture_flags(codes: Iterable[str]) -> list[str]:
     return [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes]
 
@@ -128,7 +172,10 @@ def _injected_flags() -> str:
     return " ".join(os.environ.get(f"NVCC_{where}_FLAGS", "") for where in ("PREPEND", "APPEND"))
 
 
-def _require_supported(host: Compiler, toolkit: Toolkit) -> None:
+def older_host(host: Compiler, toolkit: Toolkit, flags: Sequence[str], may_choose: bool) -> str | None:
+    """Returns the name of a compiler to use in place of one that nvcc rejects. Raises if there is none."""
+    if any("allow-unsupported-compiler" in flag for flag in (*flags, _injected_flags())):
+        return None
     own_pattern, limit_pattern, excess = _HOST_LIMITS[host.family]
     configs = [
         path for folder in toolkit.include_dirs if (path := Path(folder, "crt/host_config.h")).is_file()
@@ -136,7 +183,12 @@ def _require_supported(host: Compiler, toolkit: Toolkit) -> None:
     own = re.search(f"#define {own_pattern}", host.macros)
     limit = configs and re.search(limit_pattern, configs[0].read_text(errors="replace"))
     if own and limit and int(own[1]) > (newest := int(limit[1]) - excess):
+        names = (f"{'g++' if host.family == 'gcc' else 'clang++'}-{major}" for major in range(newest, 6, -1))
+        if (older := next(filter(find_program, names), None)) and may_choose:
+            return older
         raise UnavailableError(
             f"nvcc {toolkit.version} takes {host.family} up to version {newest}, but {host.words[0]} is "
             f"{host.version}. Set CXX to an older compiler, or use a newer CUDA toolkit."
+            + (f" {older} is installed: NVCC_CCBIN={older} gives it to nvcc alone." if older else "")
         )
+    return None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from opkiln._host import find_program
 from opkiln._log import warn_once
 from opkiln._records import NamedTuple
 from opkiln._settings import read_launcher
-from opkiln._toolchain.commands import Command, words_of
+from opkiln._toolchain.commands import Command, split_launcher, words_of
 
 USUAL_HOME = "/usr/local/cuda"
 _WRAPPERS_FOLLOWED = 3
@@ -24,6 +24,8 @@ class Place(NamedTuple):
     sought: str
     nvcc: str | None
     explicit: bool = False
+    launcher: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()
 
     def home(self) -> str | None:
         if not self.nvcc:
@@ -36,6 +38,14 @@ class Place(NamedTuple):
             called = re.findall(rb"/[^\s\"']*/bin/nvcc\b", start) if start.startswith(b"#!") else []
             path = next(filter(None, map(find_program, map(os.fsdecode, called))), path)
         return os.path.dirname(os.path.dirname(os.path.realpath(path)))
+
+    def defect(self) -> str | None:
+        """Says why its nvcc cannot work."""
+        if not (home := self.home()) or "/nvidia/" not in home:
+            return None
+        from opkiln._toolchain.wheels import defect_of
+
+        return defect_of(home)
 
     def version(self) -> str | None:
         if not (home := self.home()):
@@ -51,10 +61,12 @@ class Place(NamedTuple):
         return None
 
 
-def places() -> Iterator[Place]:
-    """Everywhere that a toolkit is looked for, in order."""
-    if words := words_of("CUDACXX")[1]:
-        yield Place("CUDACXX", words[0], find_program(words[0]), explicit=True)
+def places(chosen: Sequence[str] = ()) -> Iterator[Place]:
+    """Yields everywhere that a toolkit is looked for, in order. `chosen` is as a request's `nvcc`."""
+    named = [(chosen[0], *split_launcher(chosen[1:]))] if chosen else []
+    for variable, launcher, words in (*named, ("CUDACXX", *words_of("CUDACXX"))):
+        if words:
+            yield Place(variable, words[0], find_program(words[0]), True, launcher, tuple(words[1:]))
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if home := os.environ.get(variable):
             yield Place(variable, home, find_program(f"{home}/bin/nvcc"), explicit=True)
@@ -66,14 +78,19 @@ def places() -> Iterator[Place]:
     yield Place("usual folder", USUAL_HOME, find_program(f"{USUAL_HOME}/bin/nvcc"))
 
 
-def find_toolkit(framework: str, wanted: str | None) -> tuple[Command, str | None]:
+def find_toolkit(
+    framework: str, wanted: str | None, chosen: Sequence[str] = ()
+) -> tuple[Command, str | None]:
     """nvcc and the toolkit's folder. A toolkit that the user named wins; else one that suits the framework."""
     complaints: list[str] = []
     mismatch = None
-    for place in places():
+    for place in places(chosen):
         if not place.nvcc:
             if place.explicit:
                 complaints.append(f"{place.source} is {place.sought}, but there is no nvcc there.")
+            continue
+        if defect := place.defect():
+            complaints.append(f"{defect}.")
             continue
         version = place.version() if wanted else None
         if wanted and version and version.partition(".")[0] != wanted.partition(".")[0]:
@@ -83,17 +100,28 @@ def find_toolkit(framework: str, wanted: str | None) -> tuple[Command, str | Non
             continue
         for complaint in complaints:
             warn_once(f"{complaint} Using {place.nvcc}.")
-        launcher, words = words_of("CUDACXX") if place.source == "CUDACXX" else (read_launcher(), [])
-        launcher = (
-            () if {"distcc", "icecc"}.intersection(map(os.path.basename, launcher)) else launcher
-        )  # they lack CUDA
-        return Command("CUDACXX", launcher, place.sought, place.nvcc, tuple(words[1:])), place.home()
+        launcher = place.launcher or read_launcher()
+        if {"distcc", "icecc"}.intersection(map(os.path.basename, launcher)):  # they lack CUDA
+            launcher = ()
+        return Command("CUDACXX", launcher, place.sought, place.nvcc, place.arguments), place.home()
     absent = (
         "no CUDA toolkit was found in CUDACXX, CUDA_HOME, NVIDIA's pip wheels, conda, the PATH or "
         f"{USUAL_HOME}. Install one (opkiln's `cuda` extra is the quickest), or set CUDA_HOME."
     )
     obstacle = " ".join([*complaints, mismatch or absent])
     return Command("CUDACXX", launcher=(), asked=None, program=None, arguments=(), obstacle=obstacle), None
+
+
+def find_library(name: str, major: str) -> str | None:
+    """Returns the path of one of CUDA's libraries, such as libcublas.so.13, in a wheel or a toolkit."""
+    from opkiln._toolchain import wheels
+
+    homes = filter(None, (place.home() for place in places()))
+    folders = [
+        *wheels.folders(major, "lib"),
+        *(f"{home}/{lib}" for home in homes for lib in ("lib64", "lib")),
+    ]
+    return next(filter(os.path.isfile, (f"{folder}/{name}" for folder in folders)), None)
 
 
 def mismatch_message(nvcc: str, version: str, framework: str, wanted: str) -> str:

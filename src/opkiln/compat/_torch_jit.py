@@ -16,14 +16,18 @@ from opkiln._records import NamedTuple
 from opkiln._resolve import resolve
 from opkiln._settings import read_settings
 from opkiln._spec.request import Request
-from opkiln._toolchain.commands import words_of
 from opkiln._toolchain.flags import with_paths_mapped
+from opkiln.compat import _stock
 
 StrPath = str | os.PathLike[str]
 
 
 class LoadError(_errors.LoadError, ImportError):
     """Code written for torch's loader catches ImportError."""
+
+
+class OnlyTorch(Exception):
+    """Says why a call is for torch's own loader."""
 
 
 class Options(NamedTuple):
@@ -41,11 +45,11 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         raise DeclarationError(f"{name!r} cannot name an extension. Use letters, digits and '_'.")
     if not sources and not texts:
         raise DeclarationError(f"extension {name!r}: 'sources' is empty. List at least one file.")
+    has_cuda = bool(options.with_cuda) or any(path.endswith(".cu") for path in (*sources, *texts))
     if options.with_sycl or any(path.endswith(".sycl") for path in sources):
-        raise UnavailableError(
-            f"extension {name!r}: opkiln does not build SYCL. Use torch's own loader for it."
-        )
-    has_cuda = options.with_cuda or any(path.endswith(".cu") for path in (*sources, *texts))
+        raise UnavailableError(f"extension {name!r}: opkiln does not build SYCL.")
+    if reason := _stock.why_only_torch(list(sources), has_cuda or "cudnn" in str(options.ldflags)):
+        raise OnlyTorch(reason)
     # torch compiles in the build directory, so relative flags and inline code's includes start there.
     directory = absolute(os.fspath(options.build_directory)) if options.build_directory else None
     root = (
@@ -77,23 +81,7 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         tuned=False,
         c_as_cxx=True,
     )
-    return with_cuda_variables(request) if has_cuda else request
-
-
-def with_cuda_variables(request: Request) -> Request:
-    """Adds what torch takes from the environment for an extension with CUDA."""
-    cudnn = os.environ.get("CUDNN_HOME") or os.environ.get("CUDNN_PATH")
-    headers = filter(None, [os.environ.get("CUDA_INC_PATH"), cudnn and f"{cudnn}/include"])
-    libraries = [f"{cudnn}/lib64", f"{cudnn}/lib"] if cudnn else []
-    # torch gives nvcc $CC as its host compiler. Elsewhere it gets the C++ compiler.
-    host = [] if os.environ.get("CXX") else words_of("CC")[1][:1]
-    if any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in request.cudaflags):
-        host = []
-    return request._replace(
-        include_dirs=(*request.include_dirs, *map(os.path.abspath, headers)),
-        library_dirs=(*request.library_dirs, *map(os.path.abspath, filter(os.path.isdir, libraries))),
-        cudaflags=(*(("-ccbin", *host) if host else ()), *request.cudaflags),
-    )
+    return _stock.with_cuda_settings(request) if has_cuda else request
 
 
 def _split_flags(name: str, flags: Iterable[str] | None) -> tuple[str, ...]:
@@ -105,7 +93,9 @@ def _split_flags(name: str, flags: Iterable[str] | None) -> tuple[str, ...]:
         raise DeclarationError(f"extension {name!r}: the flags {text!r} have an unclosed quote.") from None
 
 
-def bindings(functions: str | Sequence[str] | Mapping[str, str], with_error_handling: bool) -> list[str]:
+def bindings(
+    functions: str | Sequence[str] | Mapping[str, str], with_error_handling: bool, gil_not_used: bool
+) -> list[str]:
     if isinstance(functions, str):
         functions = [functions]
     if not isinstance(functions, Sequence | Mapping):
@@ -115,7 +105,11 @@ def bindings(functions: str | Sequence[str] | Mapping[str, str], with_error_hand
     lines = [
         f"m.def({_literal(name)}, {call.format(name)}, {_literal(doc)});" for name, doc in documented.items()
     ]
-    return ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"]
+    return [
+        f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m{', py::mod_gil_not_used()' * gil_not_used}) {{",
+        *lines,
+        "}",
+    ]
 
 
 def deliver(request: Request, build_directory: StrPath | None, verbose: bool, as_module: bool) -> Any:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import importlib
 import os
 import re
 import shutil
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,90 +17,73 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 from opkiln._build.runner import SharedSlots, compile_count
-from opkiln._errors import OpkilnError
-from opkiln._frameworks import find_framework
+from opkiln._errors import OpkilnError, UnavailableError
+from opkiln._frameworks import adapter_for, find_framework
 from opkiln._host import find_program, python
 from opkiln._resolve import resolve
 from opkiln._settings import Settings, read_settings
 from opkiln._spec.request import LANGUAGES, Request
-from opkiln.compat._torch_jit import with_cuda_variables
+from opkiln.compat import _stock
+from opkiln.compat._torch_extensions import OfCuda, flags_by_compiler
 
 _OLDEST_LIMITED_API = "0x030A0000"  # torch's own choice: the oldest Python that it supports
-_CUDA_LIBRARIES = ("cudart", "c10_cuda", "torch_cuda")
 
 
-def CppExtension(name: str, sources: Sequence[str], *args: Any, **kwargs: Any) -> setuptools.Extension:
-    """A setuptools.Extension with torch's folders and libraries."""
-    torch = find_framework("torch")
-    libraries = ["c10", "torch", "torch_cpu", *([] if kwargs.get("py_limited_api") else ["torch_python"])]
-    additions = {
-        "include_dirs": torch.include_dirs(),
-        "library_dirs": torch.library_dirs(),
-        "libraries": libraries,
-    }
-    kwargs |= {key: [*(kwargs.get(key) or ()), *values] for key, values in additions.items()}
-    kwargs["language"] = "c++"
-    return setuptools.Extension(name, sources, *args, **kwargs)
+_Stock: Any = _stock.build_extension_class()
+_COMPILING = ("compile", "_compile")
+_PROGRAMS = ("compiler_so", "compiler_so_cxx", "compiler_cxx", "linker_so", "linker_so_cxx")
 
 
-def CUDAExtension(name: str, sources: Sequence[str], *args: Any, **kwargs: Any) -> setuptools.Extension:
-    """The same with CUDA. The toolkit is looked for when it is built, so metadata needs none."""
-    libraries = kwargs.pop("dlink_libraries", None) or []
-    wants_device_link = kwargs.pop("dlink", False) or libraries
-    extension = CppExtension(name, sources, *args, **kwargs)
-    extension.libraries += _CUDA_LIBRARIES
-    if wants_device_link:
-        flags = _by_compiler(extension)
-        linking = [
-            *(f"-L{folder}" for folder in extension.library_dirs),
-            *(f"-l{name}" for name in libraries),
-        ]
-        vars(extension)["extra_compile_args"] = flags | {
-            "nvcc_dlink": [*flags["nvcc_dlink"], "-dlink", *linking]
-        }
-    return extension
-
-
-class BuildExtension(build_ext):
+class BuildExtension(_Stock):  # type: ignore[misc]
     """Builds through opkiln's cache, with the flags that setuptools and torch would use."""
+
+    compiler: Any
 
     def __init__(
         self, *args: Any, no_python_abi_suffix: bool = False, use_ninja: bool = True, **kwargs: Any
     ) -> None:
-        super().__init__(*args, **kwargs)
+        build_ext.__init__(self, *args, **kwargs)
         self.no_python_abi_suffix, self.use_ninja = no_python_abi_suffix, use_ninja
         self._settings: Settings | None = None
+        self._compiler_in_use = threading.RLock()
+        self._own_methods: dict[str, Any] = {}
+        """The compiler's, as they were before the build."""
+        self._methods: dict[str, Any] = {}
+        """Those that its forwarders call: its own, or torch's."""
 
-    @classmethod
-    def with_options(cls, **options: Any) -> type[BuildExtension]:
-        def initialise(self: BuildExtension, *args: Any, **kwargs: Any) -> None:
-            cls.__init__(self, *args, **(kwargs | options))
-
-        return type(cls.__name__, (cls,), {"__init__": initialise})
-
-    def get_ext_filename(self, fullname: str) -> str:
-        folder, name = os.path.split(super().get_ext_filename(fullname))  # type: ignore[no-untyped-call]
-        return os.path.join(folder, f"{name.partition('.')[0]}.so" if self.no_python_abi_suffix else name)
+    def finalize_options(self) -> None:
+        build_ext.finalize_options(self)  # torch's sets `force`, and leaves the judging to ninja
 
     def build_extensions(self) -> None:
         # A subclass's own build_extension may not expect to run in several threads.
         is_ours = type(self).build_extension is BuildExtension.build_extension
-        if is_ours and len(self.extensions) > 1 and not _link_to_each_other(self.extensions):
-            has_cuda = any(str(source).endswith(".cu") for ext in self.extensions for source in ext.sources)
+        if (
+            is_ours
+            and len(self.extensions) > 1
+            and not _link_to_each_other(self.extensions)
+            and not any(map(self._why_only_torch, self.extensions))
+        ):
+            has_cuda = any(map(_has_cuda, self.extensions))
             settings = read_settings()
-            jobs = compile_count(settings, find_framework("torch").compile_memory, has_cuda)
+            jobs = compile_count(settings, adapter_for("torch").compile_memory, has_cuda)
             self._settings = settings._replace(jobs=jobs, shared_slots=SharedSlots(jobs))
             self.parallel = len(self.extensions)
-        super().build_extensions()
+        # A subclass may wrap these later, and its wrapper must then reach torch's.
+        self._methods = self._own_methods = {name: getattr(self.compiler, name) for name in _COMPILING}
+        if not is_ours and not _wrapped_method(self.compiler):
+            self.compiler.__dict__.update({name: _Forwarder(self, name) for name in _COMPILING})
+        build_ext.build_extensions(self)
 
     def build_extension(self, ext: setuptools.Extension) -> None:
-        if not all(os.path.splitext(source)[1] in LANGUAGES for source in ext.sources):
-            super().build_extension(_for_setuptools(ext))
-            return
         try:
-            library = resolve(
-                self._request(ext), self._settings or read_settings(), force=bool(self.force)
-            ).library
+            with self._compiler_in_use:
+                if reason := self._why_only_torch(ext):
+                    return self._hand_over(ext, reason)
+                request = self._request(ext)
+            try:
+                library = resolve(request, self._settings or read_settings(), force=bool(self.force)).library
+            except UnavailableError as error:
+                return self._hand_over(ext, error)
         except OpkilnError as error:
             raise CompileError(str(error)) from error
         target = self.get_ext_fullpath(ext.name)
@@ -107,9 +93,60 @@ class BuildExtension(build_ext):
         os.chmod(f"{target}.partial", 0o755)
         os.replace(f"{target}.partial", target)
 
+    def _why_only_torch(self, ext: setuptools.Extension) -> str | None:
+        sources = list(map(str, ext.sources))
+        if other := next((name for name in sources if os.path.splitext(name)[1] not in LANGUAGES), None):
+            return f"opkiln does not compile {os.path.basename(other)}"
+        if isinstance(ext, setuptools.extension.Library):
+            return "it is a library, not a module"
+        for name in (
+            name for name in vars(_Stock) if callable(getattr(_Stock, name)) and not name.startswith("__")
+        ):
+            is_private = name.startswith("_") and not _stock.is_torchs(getattr(self, name))
+            if is_private or not _stock.is_torchs(getattr(_Stock, name)):
+                return f"the program has replaced BuildExtension.{name}"
+        if changed := _wrapped_method(self.compiler) or _changed_program(self.compiler):
+            return f"the setup script has replaced the compiler's {changed}"
+        if reason := _stock.why_only_torch(sources, _has_cuda(ext) or "amdhip64" in ext.libraries):
+            return reason
+        try:
+            find_framework("torch")
+        except UnavailableError as error:
+            return str(error)
+        return None
+
+    def _hand_over(self, ext: setuptools.Extension, reason: str | UnavailableError) -> None:
+        def build() -> None:
+            before = dict(self.compiler.__dict__)
+            self.compiler.__dict__.update(self._own_methods)
+            # torch's build_extensions adds its flags, and installs its ways to compile. This copy builds nothing.
+            preparer: Any = copy.copy(self)
+            preparer.extensions, preparer.parallel = [ext], None
+            preparer.use_ninja = self.use_ninja and _stock.module().is_ninja_available()
+            preparer.build_extension = lambda extension: None
+            try:
+                _Stock.build_extensions(preparer)
+                self._methods = {name: getattr(self.compiler, name) for name in _COMPILING}
+                wrappers = {
+                    name: before[name]
+                    for name in _COMPILING
+                    if before.get(name, self._own_methods[name]) != self._own_methods[name]
+                }
+                self.compiler.__dict__.update(wrappers)
+                with contextlib.suppress(FileNotFoundError):  # or setuptools would take it for up to date
+                    os.unlink(self.get_ext_fullpath(ext.name))
+                build_ext.build_extension(self, ext)
+            finally:
+                self.compiler.__dict__.clear()
+                self.compiler.__dict__.update(before)
+                self._methods = self._own_methods
+
+        with self._compiler_in_use:
+            _stock.hand_over(ext.name, reason, build)
+
     def _request(self, ext: setuptools.Extension) -> Request:
         compiler: Any = self.compiler
-        extra = _by_compiler(ext)
+        extra = flags_by_compiler(ext)
         macros: list[Any] = [*compiler.macros, *ext.define_macros, *((name,) for name in ext.undef_macros)]
         for_both = [
             *(["-g"] if self.debug else []),
@@ -120,9 +157,16 @@ class BuildExtension(build_ext):
             defines.setdefault("Py_LIMITED_API", _OLDEST_LIMITED_API)
         # The plan has these already, and under these names they would tie the cache to this environment.
         known = [*find_framework("torch").include_dirs(), *python.include_dirs()]
-        folders = [os.fspath(folder) for folder in (*ext.include_dirs, *compiler.include_dirs)]
-        folders = [folder for folder in folders if folder not in known and os.path.isdir(folder)]
         with_cuda = "cudart" in ext.libraries and "c10_cuda" in ext.libraries
+
+        def own(folders: Sequence[str]) -> list[str]:
+            return [str(folder) for folder in folders if not (with_cuda and isinstance(folder, OfCuda))]
+
+        folders = [
+            folder
+            for folder in own([*ext.include_dirs, *compiler.include_dirs])
+            if folder not in known and os.path.isdir(folder)
+        ]
         run_paths = [*ext.runtime_library_dirs, *compiler.runtime_library_dirs]
         standards = [flag for flag in extra["cxx"] if flag.startswith(("-std=c++", "-std=gnu++"))]
         request = Request(
@@ -148,7 +192,7 @@ class BuildExtension(build_ext):
             libraries=tuple(
                 name for name in (*ext.libraries, *compiler.libraries) if not (with_cuda and name == "cudart")
             ),
-            library_dirs=tuple(map(os.fspath, (*ext.library_dirs, *compiler.library_dirs))),
+            library_dirs=tuple(own([*ext.library_dirs, *compiler.library_dirs])),
             cuda="required" if with_cuda else None,
             device_link_flags=tuple(extra["nvcc_dlink"]),
             tuned=False,
@@ -156,7 +200,7 @@ class BuildExtension(build_ext):
             c_as_cxx=self.use_ninja and find_program("ninja") is not None,
             links_framework=False,
         )
-        return with_cuda_variables(request) if with_cuda else request
+        return _stock.with_cuda_settings(request) if with_cuda or _has_cuda(ext) else request
 
 
 def _link_to_each_other(extensions: Sequence[setuptools.Extension]) -> bool:
@@ -171,22 +215,47 @@ def _link_to_each_other(extensions: Sequence[setuptools.Extension]) -> bool:
     )
 
 
-def _for_setuptools(extension: setuptools.Extension) -> setuptools.Extension:
-    """One with sources that opkiln does not compile, such as Cython's, with the flags that torch would add."""
-    if any(str(source).endswith(".cu") for source in extension.sources):
-        raise CompileError(f"{extension.name} mixes CUDA with sources other than C and C++. Split it in two.")
-    request = Request(extension.name.rpartition(".")[2], "torch", ".")
-    plain = copy.copy(extension)
-    flags = find_framework("torch").compile_flags(request, "c++" if "c10" in extension.libraries else "c")
-    plain.extra_compile_args = [*flags, *_by_compiler(extension)["cxx"]]
-    return plain
+class _Forwarder:
+    def __init__(self, command: BuildExtension, name: str) -> None:
+        self._command, self._name = command, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._command._methods[self._name](*args, **kwargs)
 
 
-def _by_compiler(extension: setuptools.Extension) -> dict[str, list[str]]:
-    given: Any = extension.extra_compile_args
-    if not isinstance(given, dict):
-        given = {"cxx": given, "nvcc": given}
-    return {name: [flag for flag in given.get(name, ()) if flag] for name in ("cxx", "nvcc", "nvcc_dlink")}
+def _wrapped_method(compiler: Any) -> str | None:
+    for name in (
+        *_COMPILING,
+        "spawn",
+        "call",
+        "link",
+        "link_shared_object",
+        "object_filenames",
+        "_setup_compile",
+        "_get_cc_args",
+    ):
+        method = getattr(compiler, name, None)
+        code = getattr(getattr(method, "__func__", method), "__code__", None)
+        if method and not isinstance(method, _Forwarder) and not (code and "distutils" in code.co_filename):
+            return name
+    return None
+
+
+def _changed_program(compiler: Any) -> str | None:
+    usual = importlib.import_module("distutils.ccompiler").new_compiler()  # setuptools' own copy
+    importlib.import_module("distutils.sysconfig").customize_compiler(usual)
+    return next(
+        (
+            name
+            for name in _PROGRAMS
+            if list(getattr(compiler, name, ()))[:1] != list(getattr(usual, name, ()))[:1]
+        ),
+        None,
+    )
+
+
+def _has_cuda(extension: setuptools.Extension) -> bool:
+    return any(str(source).endswith(".cu") for source in extension.sources)
 
 
 def _options(command: Sequence[str]) -> Sequence[str]:

@@ -5,26 +5,64 @@ Names that are not defined here, such as `CUDA_HOME` and `include_paths`, are to
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
+import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from opkiln._errors import UnavailableError, absolute
-from opkiln._frameworks import find_framework
-from opkiln.compat import _torch_jit
+from opkiln._frameworks.torch import Adapter
+from opkiln.compat import _stock, _torch_jit
+from opkiln.compat._torch_extensions import CppExtension, CUDAExtension
 
 if TYPE_CHECKING:
-    from opkiln.compat._torch_setuptools import BuildExtension, CppExtension, CUDAExtension
+    from opkiln.compat._torch_setuptools import BuildExtension
 
 __all__ = ["BuildExtension", "CUDAExtension", "CppExtension", "load", "load_inline", "patch"]
-_STOCK = "torch.utils.cpp_extension"
-# Made on first use, since they bring in setuptools.
-_FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def _or_torchs(ours: _Function) -> _Function:
+    """Hands a call to torch's function of the same name where opkiln cannot serve it."""
+
+    @functools.wraps(ours)
+    def call(*arguments: Any, **named: Any) -> Any:
+        def torchs() -> Any:
+            return _stock.original(ours.__name__)(*arguments, **named)
+
+        if _stock.is_building():
+            return torchs()
+        name = str(arguments[0] if arguments else named.get("name"))
+        if (given := _bound(ours, arguments, named)) is None:
+            if (known := _bound(_stock.original(ours.__name__), arguments, named)) is None:
+                return torchs()  # a mistake, whose TypeError some packages read
+            given = known
+        if unknown := sorted(given.keys() - inspect.signature(ours).parameters.keys()):
+            return _stock.hand_over(name, f"opkiln does not know the argument {unknown[0]!r}", torchs)
+        try:
+            return ours(**given)
+        except _torch_jit.OnlyTorch as reason:
+            return _stock.hand_over(name, str(reason), torchs)
+        except UnavailableError as error:
+            return _stock.hand_over(name, error, torchs)
+
+    return cast(_Function, call)
+
+
+def _bound(function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the arguments by name. A newer torch may have them in another order, so its signature comes first."""
+    for candidate in filter(None, (_stock.originals.get(function.__name__), function)):
+        with contextlib.suppress(TypeError):
+            return dict(inspect.signature(candidate).bind(*arguments, **named).arguments)
+    return None
+
+
+@_or_torchs
 def load(
     name: str,
     sources: str | Sequence[str | os.PathLike[str]],
@@ -61,6 +99,7 @@ def load(
     return _torch_jit.deliver(request, build_directory, verbose, is_python_module)
 
 
+@_or_torchs
 def load_inline(
     name: str,
     cpp_sources: str | Sequence[str],
@@ -81,9 +120,12 @@ def load_inline(
     keep_intermediates: bool = True,
     use_pch: bool = False,
     no_implicit_headers: bool = False,
+    gil_not_used: bool = False,
 ) -> Any:
     """Like `load`, from strings. Headers are precompiled when that pays, whatever `use_pch` says."""
-    bindings = [] if functions is None else _torch_jit.bindings(functions, with_pytorch_error_handling)
+    bindings = (
+        [] if functions is None else _torch_jit.bindings(functions, with_pytorch_error_handling, gil_not_used)
+    )
     implicit = [] if no_implicit_headers else ["#include <torch/extension.h>"]
     texts = {"main.cpp": "\n".join([*implicit, *_as_list(cpp_sources), *bindings])}
     if cuda_sources:
@@ -105,39 +147,49 @@ def load_inline(
     return _torch_jit.deliver(request, build_directory, verbose, is_python_module)
 
 
+@_or_torchs
+def _jit_compile(
+    name: str,
+    sources: Sequence[str],
+    extra_cflags: Iterable[str] | None,
+    extra_cuda_cflags: Iterable[str] | None,
+    extra_sycl_cflags: Iterable[str] | None,
+    extra_ldflags: Iterable[str] | None,
+    extra_include_paths: Iterable[str] | None,
+    build_directory: str,
+    verbose: bool,
+    with_cuda: bool | None,
+    with_sycl: bool | None,
+    is_python_module: bool,
+    is_standalone: bool,
+    keep_intermediates: bool = True,
+) -> Any:
+    """The private function behind torch's `load`, which packages such as gsplat call."""
+    return inspect.unwrap(load)(**locals())
+
+
 def patch() -> None:
     """Puts these functions in the place of torch's, for all code that looks them up from now on."""
-    vars(_stock()).update(
-        {name: __getattr__(name) for name in _FOR_SETUP_SCRIPTS},
-        load=load,
-        load_inline=load_inline,
-        # Packages ask before they call `load`, which no longer needs ninja.
-        is_ninja_available=lambda: True,
-        verify_ninja_availability=lambda: None,
-    )
+    from opkiln.compat import _patching
+
+    functions = (load, load_inline, _jit_compile, CppExtension, CUDAExtension)
+    _patching.patch({function.__name__: function for function in functions})
 
 
 def __getattr__(name: str) -> Any:
-    if name in _FOR_SETUP_SCRIPTS:
-        return getattr(importlib.import_module("opkiln.compat._torch_setuptools"), name)
+    if name == "BuildExtension":  # made on first use, since it brings in setuptools
+        return importlib.import_module("opkiln.compat._torch_setuptools").BuildExtension
     if name.startswith("__") or not _stock_mentions(name):
-        raise AttributeError(f"neither {__name__} nor an installed {_STOCK} has {name!r}")
-    return getattr(_stock(), name)
+        raise AttributeError(f"neither {__name__} nor an installed {_stock.NAME} has {name!r}")
+    return getattr(_stock.module(), name)
 
 
 def _stock_mentions(name: str) -> bool:
     """Tools probe every module for names of their own, which is no reason to import torch."""
-    if _STOCK in sys.modules:
-        return True
     try:
-        with open(f"{find_framework('torch').folder}/utils/cpp_extension.py", encoding="utf-8") as source:
-            return name in re.findall(r"\w+", source.read())
-    except (UnavailableError, OSError):
+        return _stock.NAME in sys.modules or name in re.findall(r"\w+", Adapter().builder_source())
+    except UnavailableError:
         return False
-
-
-def _stock() -> Any:
-    return importlib.import_module(_STOCK)
 
 
 def _as_list(texts: str | Sequence[str]) -> list[str]:

@@ -60,7 +60,7 @@ def flag_environment(shop: Workshop, tree: str) -> dict[str, str]:
     job = shop.job
     shown = plan.prefix_maps(plan.shown_folders(job) | {tree: "build"})
     linking = _link_flags(shop, of_libraries=False)
-    linking += [f"-L{folder}" for folder in shop.toolkit.library_dirs] if shop.toolkit else []
+    linking += [f"-L{folder}" for folder in shop.plan.library_dirs()]
     words = {"LDFLAGS": ["-Wl,-Bsymbolic-functions", *linking]}
     for language, name in _CMAKE_NAMES.items():
         family = plan.family_flags(shop.compilers[language].family, language)
@@ -71,8 +71,16 @@ def flag_environment(shop: Workshop, tree: str) -> dict[str, str]:
         own = [
             flag for flag in shop.plan.own_flags("cuda") if flag not in nvcc.architecture_flags(shop.codes)
         ]
-        host = nvcc.for_host([*plan.family_flags(shop.compilers["c++"].family, "c++"), *shown])
-        environment["CUDAFLAGS"] = shlex.join([*host, *own])
+        host = nvcc.for_host([*plan.family_flags(shop.compilers["cuda"].host_family, "c++"), *shown])
+        folders = [f"-L{folder}" for folder in shop.plan.library_dirs()]  # for CMake's trial programs
+        environment["CUDAFLAGS"] = shlex.join([*host, *own, *folders])
+        # find_library and find_path look in these last.
+        for name, found in (
+            ("LIBRARY", shop.plan.library_dirs()),
+            ("INCLUDE", shop.toolkit.wheel_include_dirs),
+        ):
+            variable = f"CMAKE_{name}_PATH"
+            environment[variable] = ":".join(filter(None, [os.environ.get(variable), *found]))
     return environment
 
 
@@ -113,10 +121,11 @@ def _cuda_variables(shop: Workshop) -> dict[str, str]:
     return {
         "OPKILN_WITH_CUDA": "ON",
         "CMAKE_CUDA_COMPILER": shop.compilers["cuda"].words[0],
-        "CMAKE_CUDA_HOST_COMPILER": shop.compilers["c++"].words[0],
+        "CMAKE_CUDA_HOST_COMPILER": nvcc.host_in([*shop.compilers["cuda"].words, *shop.flags["cuda"]]) or "",
         "CMAKE_CUDA_ARCHITECTURES": ";".join(for_cmake) or "OFF",
         "CUDAToolkit_ROOT": shop.toolkit.home,
-        # torch's CMake files heed this one alone.
+        # torch's CMake files heed these two alone.
+        "CUDA_TOOLKIT_ROOT_DIR": shop.toolkit.home,
         "TORCH_CUDA_ARCH_LIST": " ".join(for_torch),
     }
 

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from opkiln import _log
 from opkiln._build import diagnostics
 from opkiln._build.headers import orders, tuning
 from opkiln._build.headers.ordering import order_for
@@ -22,6 +21,7 @@ from opkiln._cache import digest
 from opkiln._cache.anchors import is_within_any
 from opkiln._cache.pins import Pin
 from opkiln._frameworks.recipe import HeaderRecipe, Overlay
+from opkiln._spec.request import ASSEMBLY
 from opkiln._toolchain import flags
 
 _NO_RECIPE = HeaderRecipe((), {}, (), "", "")
@@ -38,7 +38,7 @@ class HeaderChoice:
         self._compiler = shop.compilers[language]
         self._own_flags = shop.flags[language]
         self._extras_folder = os.path.join(folder, "extras")
-        wanted = shop.job.settings.fast_headers and language != "c"
+        wanted = shop.job.settings.fast_headers and language != "c" and not source.endswith((*ASSEMBLY,))
         self._offered = support_for(shop) if language == "c++" else None
         self._defines_support = self._offered is not None and source == self._offered.source
         self.support: Support | None = self._offered if self._defines_support else None
@@ -110,11 +110,11 @@ class HeaderChoice:
                     stack.enter_context(Pin(self._precompiled.binary))
             yield
 
-    def reconsider(self, outcome: Outcome, headers: Sequence[str]) -> bool:
-        """True if the compile must be done again, with the choice as it now stands."""
+    def reconsider(self, outcome: Outcome, headers: Sequence[str]) -> str | None:
+        """Returns why the compile must be done again, with the choice as it now stands; None if it need not."""
         if not self._recipe.overlays or outcome.starved or outcome.lacked_processes or outcome.status < 0:
-            return False
-        before = self._summary()
+            return None
+        before, known = self._summary(), set(self._files)
         if self._precompiled and outcome.status and _BLAMES_PRECOMPILED.search(outcome.output):
             self._no_precompiled = True
         # A path of the source's own may lead to the original of a header that has been read as a copy.
@@ -126,9 +126,16 @@ class HeaderChoice:
         if self._summary() == before and self._overlays and (culprits := self._culprits(outcome)) is not None:
             self._stock = True
             self._blamed = sorted(self._words() & {*culprits}) or [self._digest_of_names()]
-            _log.detail(f"{self._source} needs the full headers ({', '.join(culprits)})", self._verbose)
             self._choose()
-        return self._summary() != before
+            return f"it needs the framework's full headers{f' for {min(culprits)}' if culprits else ''}"
+        if self._summary() == before:
+            return None
+        if outcome.status:
+            return "the precompiled header or the support object does not suit it"
+        late = [path for path in self._files if path not in known and self._uses_the_framework(path)]
+        return (
+            f"{late[0] if late else 'a header'}, which only the compiler found, needs more of the framework"
+        )
 
     def remember(self) -> None:
         """Called once the source has compiled."""
@@ -229,10 +236,10 @@ class HeaderChoice:
         texts: dict[str, list[str]] = {}
         for name, used in (
             *((words[0], words[1:]) for words in defines if words),
-            *(pair for file in files for pair in file.macro_texts()),
+            *(pair for file in files for pair in file.macro_texts),
         ):
             texts.setdefault(name, []).extend(used)
-        tested = {name for file in files for name in file.tested_macros()}
+        tested = {name for file in files for name in file.tested_macros}
         pending = list(tested)
         for name in pending:
             pending += set(texts.get(name, ())) - tested
@@ -245,10 +252,6 @@ class HeaderChoice:
         lean = [list(map(os.path.basename, self._overlay_folders())), self._extras]
         return take_survey(self._shop, doors, [self._extras_folder, *self._overlay_folders()], lean)
 
-    @property
-    def _verbose(self) -> bool:
-        return self._shop.job.settings.verbose
-
     def _summary(self) -> object:
         return self._overlays, self._extras, self._precompiled, self.lean_folders()
 
@@ -258,8 +261,14 @@ class HeaderChoice:
     def lean_folders(self) -> list[str]:
         return [*self._overlay_folders(), *([self.support.folder] if self.support else [])]
 
+    def _uses_the_framework(self, path: str) -> bool:
+        """A header that never names it, such as CUDA's or CUTLASS's, has its own meaning for any name."""
+        words = self._recipe.named_by
+        return path == self._source or not words or self._shop.scanner.file(path).mentions(words)
+
     def _names(self) -> set[str]:
-        in_files = (name for path in self._files for name in self._shop.scanner.file(path).names)
+        files = map(self._shop.scanner.file, filter(self._uses_the_framework, self._files))
+        in_files = (name for file in files for name in file.names)
         values = (
             flag.partition("=")[2]
             for flag in flags.values_of(self._own_flags, ["-D"])

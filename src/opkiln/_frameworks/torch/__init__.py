@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
 
 _OLDEST = (2, 10)
 _FIRST_WITH_CXX20 = (2, 12)
+NVCC_FLAGS = (
+    "-D__CUDA_NO_HALF_OPERATORS__",
+    "-D__CUDA_NO_HALF_CONVERSIONS__",
+    "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    "-D__CUDA_NO_HALF2_OPERATORS__",
+    "--expt-relaxed-constexpr",
+)
 # ATen's loops size their buffers by this function, and then start as many threads as OpenMP likes.
 _THREADS_SOURCE = """
 extern "C" int torch_get_num_threads(unsigned *);
@@ -82,8 +90,7 @@ class Adapter(Framework):
         if language != "c":
             flags.append("-std=c++20" if self._version >= _FIRST_WITH_CXX20 else "-std=c++17")
         if language == "cuda":
-            omitted = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
-            flags += [*(f"-D__CUDA_NO_{name}__" for name in omitted), "--expt-relaxed-constexpr"]
+            flags += NVCC_FLAGS if request.framework_cudaflags is None else request.framework_cudaflags
         return flags
 
     def link_flags(self, request: Request) -> list[str]:
@@ -101,6 +108,19 @@ class Adapter(Framework):
             if self.cuda_version
             else f"torch {self._label} is built without CUDA. Install a CUDA build of it."
         )
+
+    def builder_source(self) -> str:
+        """Returns the text of torch.utils.cpp_extension, whose import would ask for CUDA."""
+        try:
+            with open(f"{self.folder}/utils/cpp_extension.py", encoding="utf-8") as file:
+                return file.read()
+        except OSError:
+            return ""
+
+    def gpu_names(self) -> dict[str, str]:
+        table = self.builder_source().partition("named_arches = ")[2].partition("supported_arches")[0]
+        pairs = re.findall(r"""['"]([A-Za-z+]+)['"][,:] ['"]([\w.;+]+)['"]""", table)
+        return {name.lower(): codes.replace(";", " ") for name, codes in pairs}
 
     def cmake_variables(self) -> dict[str, str]:
         return {

@@ -11,7 +11,10 @@ import os
 from opkiln._frameworks.recipe import HeaderRecipe, Overlay, SupportRecipe
 
 _LEAN = os.path.join(os.path.dirname(__file__), "lean")
-_KERNELS = r"\b(native|meta|NativeFunctions|MetaBase)\b|TensorIterator|^TORCH_(META|IMPL|PRECOMPUTE)_"
+_KERNELS = (
+    r"\b(at|torch)::(native|meta)\b|^(native|meta)::|^namespace (native|meta)$"
+    r"|NativeFunctions|MetaBase|TensorIterator|^TORCH_(META|IMPL|PRECOMPUTE)_"
+)
 _TORCHSCRIPT = (
     r"\bjit\b|torch::(save|load|pickle_\w+|OrderedDict|IMethod)$|^namespace torch$|c10d|\bdynamo::"
     r"|^(at|c10)::(aten|attr|prim)::|^FORALL_|^C10_\w+_TLS_"
@@ -111,4 +114,12 @@ RECIPE = HeaderRecipe(
     ),
     usual_source="#include <torch/extension.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}\n",
     support=_PYBIND_SUPPORT,
+    # Each starts with plain text, which is found far faster than a boundary.
+    named_by=(
+        *("torch", "TORCH", "ATen", "c10", "C10_", "pybind", "PYBIND", "THP", r"namespace +at\b", "Py[A-Z_]"),
+        *(
+            rf"{word}(?<!\w{word})"
+            for word in ("AT_", "at::", "py::", "native::", "nn::", "jit::", "autograd::")
+        ),
+    ),
 )
