@@ -23,7 +23,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 
 corpus: $(VENV)/.dev
-	$(BIN)/pytest -m corpus
+	$(BIN)/pytest -m corpus --durations 0
 
 bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable '.[bench]'
@@ -35,7 +35,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.setup_py
 	$(BIN)/python -m benchmarks.cache_scale
 	$(BIN)/python -m benchmarks.audit
-	$(BIN)/python -m benchmarks.cuda_compile
+	$(BIN)/python -m benchmarks.cuda_packages
 	$(BIN)/python -m benchmarks.cpu_levels
 
 $(VENV)/.demo: pyproject.toml
