@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint corpus bench
+.PHONY: demo test quick durations docs lint corpus bench
 
 demo: export OPKILN_CACHE_DIR = $(DEMO_CACHE)
 demo: $(VENV)/.demo
@@ -13,8 +13,19 @@ demo: $(VENV)/.demo
 	@echo "A portable operator:" && $(BIN)/python examples/portable/train.py
 	@for run in cold warm; do echo "A torch extension, $$run:" && $(BIN)/python examples/quickstart/main.py || exit; done
 
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+quick: lint
+	$(PYTEST) --quick
+
+durations: $(VENV)/.dev
+	$(PYTEST) --record-durations
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.manual.generate
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

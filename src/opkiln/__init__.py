@@ -1,6 +1,6 @@
 """Build, cache, load and register native operators."""
 
-from opkiln._errors import BuildError, DeclarationError, LoadError, OpkilnError, UnavailableError
+from opkiln._base.errors import BuildError, DeclarationError, LoadError, OpkilnError, UnavailableError
 from opkiln._extension import Extension, load, load_inline
 
 __version__ = "0.1.0"

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar, Unpack
 
-from opkiln._errors import DeclarationError, did_you_mean
+from opkiln._base.errors import DeclarationError, did_you_mean
+from opkiln._base.tracing import runs_while_tracing
 from opkiln._handle import Handle, Operators
 from opkiln._spec import fields as _fields
-from opkiln._tracing import runs_while_tracing
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 _DEFERS_ITS_BODY = 0x2A0  # the code flags of generators and async functions
 _Hook = TypeVar("_Hook", bound=Callable[[Any], object])
-_Formula = TypeVar("_Formula", bound=Callable[..., Any])
+_Callback = TypeVar("_Callback", bound=Callable[..., Any])
 
 
 class Extension:
@@ -65,14 +65,14 @@ class Extension:
 
     @classmethod
     def from_package(cls, package: str, name: str) -> Extension:
-        """The `[extensions.NAME]` table of the opkiln.toml inside an importable package."""
+        """Returns the extension of the `[extensions.NAME]` table in an importable package's opkiln.toml."""
         from opkiln._spec.toml import file_in_package
 
         return cls.from_file(file_in_package(package), name)
 
     @classmethod
     def from_file(cls, path: StrPath, name: str) -> Extension:
-        """The `[extensions.NAME]` table of an opkiln.toml."""
+        """Returns the extension of the `[extensions.NAME]` table in an opkiln.toml."""
         from opkiln._spec.toml import Declarations
 
         if not isinstance(path, str | os.PathLike):
@@ -83,35 +83,35 @@ class Extension:
         return _with_handle(Handle(declared.request(name)), declared.specializations.get(name, {}))
 
     def load(self, *, force: bool = False) -> Operators:
-        """Loads now, and sees any edit since the last load. `force` compiles again."""
+        """Loads now, seeing any edit since the last load, and returns `ops`. `force` compiles again."""
         self._handle.refresh(force)
         return self.ops
 
     def build(self, *, force: bool = False) -> Path:
-        """Builds without loading, and gives the library's path."""
+        """Builds without loading, and returns the library's path."""
         from pathlib import Path
 
+        from opkiln._base.settings import read_settings
         from opkiln._resolve import resolve
-        from opkiln._settings import read_settings
 
         return Path(resolve(self._handle.request, read_settings(), force).library.path)
 
     def on_load(self, fn: _Hook) -> _Hook:
-        """Decorator. `fn(ops)` runs once per loaded library, before any other thread sees it."""
+        """Decorates a hook: `fn(ops)` runs once per loaded library, before any other thread sees it."""
         if not callable(fn) or getattr(getattr(fn, "__code__", None), "co_flags", 0) & _DEFERS_ITS_BODY:
             raise DeclarationError(f"extension {self.name!r}: on_load needs a plain function, not {fn!r}.")
-        self._handle.add_hook(fn)
+        self._handle.hooks.add(fn)
         return fn
 
-    def shape(self, name: str) -> Callable[[_Formula], _Formula]:
-        """Decorator. `fn(*inputs)` gets shapes in place of arrays, and returns a tuple of the outputs' shapes."""
-        return self._formula("shape", name)
+    def shape(self, name: str) -> Callable[[_Callback], _Callback]:
+        """Decorates `fn(*inputs)`, which gets shapes in place of arrays and returns a tuple of output shapes."""
+        return self._callback("shape", name)
 
-    def vjp(self, name: str) -> Callable[[_Formula], _Formula]:
-        """Decorator. `fn(grads, outputs, *inputs)` returns a tuple with a gradient or None per input array."""
-        return self._formula("vjp", name)
+    def vjp(self, name: str) -> Callable[[_Callback], _Callback]:
+        """Decorates `fn(grads, outputs, *inputs)`, which returns a tuple with a gradient or None per input array."""
+        return self._callback("vjp", name)
 
-    def _formula(self, kind: str, name: str) -> Callable[[_Formula], _Formula]:
+    def _callback(self, kind: str, name: str) -> Callable[[_Callback], _Callback]:
         if self._handle.request.framework != "portable":
             raise DeclarationError(
                 f"extension {self.name!r}: ext.{kind} is for framework='portable'. "
@@ -122,30 +122,30 @@ class Extension:
                 f'extension {self.name!r}: name the operator, as in @ext.{kind}("rms_norm").'
             )
 
-        def add(fn: _Formula) -> _Formula:
+        def add(fn: _Callback) -> _Callback:
             if not callable(fn):
                 raise DeclarationError(f"extension {self.name!r}: ext.{kind} needs a function, not {fn!r}.")
-            self._handle.add_formula(kind, name, fn)
+            self._handle.add_callback(kind, name, fn)
             return fn
 
         return add
 
     def status(self) -> Status:
-        """Whether it can be loaded, and from where. Never builds, loads or uses the network."""
+        """Tells whether the extension can be loaded, and from where. Never builds, loads or uses the network."""
         from opkiln._resolve.status import Status, status_of
 
         handle = self._handle
-        return Status(True, (), handle.origin) if handle.loaded else status_of(handle.request)
+        return Status(True, (), handle.origin) if handle.hooks.published else status_of(handle.request)
 
     def specialize(self, suffix: str, **fields: Any) -> Extension:
-        """A sibling named `NAME_suffix`, with no hooks. Mappings are merged, other fields replaced."""
+        """Returns a sibling named `NAME_suffix`, with no hooks. Mappings are merged, other fields replaced."""
         # Always called, since a tracing compiler that had looked at the table would not see it change.
         key = self._add_sibling(suffix, fields)
         return self._siblings[key]
 
     @runs_while_tracing
     def _add_sibling(self, suffix: str, fields: Mapping[str, Any]) -> str:
-        """Returns its key in the table."""
+        """Declares a sibling unless it is known, and returns its key in `_siblings`."""
         spelling = repr((suffix, fields))
         if spelling in self._siblings:
             return spelling
@@ -199,12 +199,12 @@ class Extension:
 
 
 def load(name: str, sources: StrPath | Iterable[StrPath] = (), **fields: Unpack[Fields]) -> Operators:
-    """`Extension(...).load()`."""
+    """Declares an extension, loads it and returns its operators, as `Extension(...).load()` does."""
     return Extension(name, sources, **fields).load()
 
 
 def load_inline(name: str, code: str, *, cuda_code: str | None = None, **fields: Unpack[Fields]) -> Operators:
-    """Like `load`, from a string of C++ and one of CUDA."""
+    """Does what `load` does, from a string of C++ and one of CUDA."""
     if not isinstance(code, str) or not isinstance(cuda_code, str | None):
         raise DeclarationError(f"extension {name!r}: 'code' and 'cuda_code' must be strings.")
     texts = {"main.cpp": code, **({"cuda.cu": cuda_code} if cuda_code else {})}
@@ -231,7 +231,7 @@ def _with_handle(handle: Handle, declared_siblings: Mapping[str, Mapping[str, An
 
 
 def _callers_folder() -> str | None:
-    """Returns None if that is a working directory which has been deleted."""
+    """Returns the calling file's folder, else the working directory; None if that has been deleted."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals is globals():
         frame = frame.f_back

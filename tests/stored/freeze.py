@@ -12,11 +12,11 @@ HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parent.parent
 PRINT_KEYS = """
 import json, sys
-from opkiln._job import Job
-from opkiln._settings import read_settings
+from opkiln._base.settings import read_settings
+from opkiln._target import Target
 from tests.stored.declarations import extensions
 declared = extensions(sys.argv[1])
-print(json.dumps({name: Job(declared[name]._handle.request, read_settings()).key for name in ("core", "full", "sibling")}))
+print(json.dumps({name: Target(declared[name]._handle.request, read_settings()).key for name in ("core", "full", "sibling")}))
 """
 _PICKLE = """
 import pickle, sys, opkiln

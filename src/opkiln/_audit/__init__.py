@@ -8,7 +8,7 @@ _SHOWN_IN_AN_EXCEPTION = 8
 
 
 def explain_load(path: str, message: str) -> str:
-    """What to add to the dynamic linker's `message`: nothing, or lines that each follow a newline."""
+    """Returns a diagnosis to append to the dynamic linker's `message`: "", or lines that each follow a newline."""
     try:
         from opkiln._audit import library, wording
         from opkiln._audit.environment import Environment
@@ -21,7 +21,7 @@ def explain_load(path: str, message: str) -> str:
 
 
 def explain_link(objects: Sequence[str], read: Sequence[str], output: str) -> str:
-    """The same for the `output` of a linker, which was given `objects` and also `read` other files."""
+    """Returns a diagnosis to append to the `output` of a linker that was given `objects` and `read` other files."""
     try:
         from opkiln._audit import link, wording
         from opkiln._audit.environment import Environment

@@ -8,12 +8,13 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from opkiln import _host
-from opkiln._errors import UnavailableError
-from opkiln._frameworks import find_framework
-from opkiln._host import search
-from opkiln._host.elf import ElfError, ElfFile
+from opkiln import _platform
+from opkiln._base.errors import UnavailableError
+from opkiln._platform.binary import BinaryError
+from opkiln._platform.linux import search
+from opkiln._platform.linux.elf import ElfFile
 from opkiln._spec.request import FRAMEWORKS
+from opkiln._target import find_framework
 
 LIBRARY_NAME = re.compile(r"\.so(\.\d[\w.]*)?$")
 GPU_HALF = re.compile(r"(lib.+)_(?:cuda|gpu)\.so")
@@ -39,7 +40,7 @@ class Environment:
     """The end of a `with` block closes the files opened through it. It can be used again."""
 
     def __init__(self) -> None:
-        _host.require_linux()
+        _platform.require_supported()
         self._files: dict[str, ElfFile | None] = {}
         self.program = search.program()
         self.loaded = search.mapped_code()
@@ -65,31 +66,31 @@ class Environment:
         return next((each for each in self.frameworks if real.startswith(f"{each.root}/")), None)
 
     def later_library_path(self) -> list[str]:
-        """What was added to LD_LIBRARY_PATH too late for the dynamic linker to see."""
+        """Returns the folders that were added to LD_LIBRARY_PATH too late for the dynamic linker to see."""
         now = search.split_path(os.environ.get("LD_LIBRARY_PATH", ""))
         return [folder for folder in now if folder not in self.library_path]
 
     def prefix_folders(self) -> list[str]:
-        """Folders of this Python's packages that the dynamic linker does not search."""
+        """Returns the library folders of this Python's packages, which the dynamic linker does not search."""
         folders = [f"{sys.prefix}/lib"]
         for vendor in (f"{entry}/nvidia" for entry in sys.path if os.path.isabs(entry)):
             folders += [f"{vendor}/{name}/lib" for name in _listing(vendor)]
         return folders
 
     def all_libraries(self) -> list[str]:
-        """Every library that could have been linked, the likelier first."""
+        """Returns every library that could have been linked, the likelier first."""
         folders = [folder for each in self.frameworks for folder in each.folders]
         paths = libraries_in([*folders, *self.library_path, *self.prefix_folders()])
         return [*paths, *(path for listed in self.cache.values() for path in listed), *self.loaded]
 
 
 def open_native(path: str) -> ElfFile | None:
-    """None for what the dynamic linker would pass over."""
+    """Opens an ELF file for this machine, or returns None if the dynamic linker would pass over it."""
     try:
         file = ElfFile(path) if os.path.isfile(path) else None
-    except (OSError, ElfError):
+    except (OSError, BinaryError):
         return None
-    return file if file and file.machine == _host.machine() else None
+    return file if file and file.machine == _platform.machine() else None
 
 
 def libraries_in(folders: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ from opkiln._audit import headers
 from opkiln._audit.environment import Environment
 from opkiln._audit.findings import Finding
 from opkiln._audit.symbols import Holder, judge
-from opkiln._host.elf import ElfFile
+from opkiln._platform.linux.elf import ElfFile
 
 # An abstract class may have only the constructor and destructor that a derived class calls.
 _COMPLETE_OBJECT = re.compile(r"(?<=[CD])1(?=[EB])")
@@ -25,6 +25,7 @@ class Exports(NamedTuple):
 
 
 def check(file: ElfFile, paths: Sequence[str], options: headers.Options, environment: Environment) -> Exports:
+    """Returns which of the functions that the headers declare the library does not export, and why."""
     uses_cxx = any(file.exports_containing("_Z")) or any("c++" in name for name in file.needed())
     declarations, unparsed = headers.parse(paths, options, maybe_c=not uses_cxx)
     marked = [declaration for declaration in declarations if declaration.marked]
@@ -40,7 +41,7 @@ def check(file: ElfFile, paths: Sequence[str], options: headers.Options, environ
 
 
 def _as_declared(finding: Finding, file: ElfFile) -> Finding:
-    """Here the remedy lies with the library's author, and not with its user."""
+    """Restates a finding so that its remedy is for the library's author, not for its user."""
     if finding.verdict == "hidden":
         return finding._replace(case="hidden.declared")
     if finding.verdict in ("undefined", "python"):

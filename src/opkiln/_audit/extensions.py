@@ -17,7 +17,7 @@ _SONAME = re.compile(r"libopkiln-(\w+)-[0-9a-f]+\.so")
 
 
 def extension_in(path: str) -> str | None:
-    """The name of the extension that a file is."""
+    """Returns the name of the extension that a library was built as, or None if it is not one."""
     if not (file := open_native(path)):
         return None
     with file:
@@ -27,7 +27,7 @@ def extension_in(path: str) -> str | None:
 
 @contextlib.contextmanager
 def generated_headers(path: str) -> Iterator[list[str]]:
-    """A folder with the export header that the library's public headers include, if it is an extension."""
+    """Yields a folder with the export header that the library's public headers include, if it is an extension."""
     if not (name := extension_in(path)):
         yield []
         return
@@ -40,7 +40,7 @@ def generated_headers(path: str) -> Iterator[list[str]]:
 
 
 def dependency_near(user: str, soname: str) -> list[str]:
-    """The files of that soname in the same cache, or among the same package's prebuilt libraries."""
+    """Returns the files of that soname in the same cache, or among the same package's prebuilt libraries."""
     if not (match := _SONAME.fullmatch(soname)):
         return []
     folder, found = glob.escape(os.path.dirname(user)), []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from opkiln._errors import OpkilnError
+from opkiln._base.errors import OpkilnError
 
 
 class AuditError(OpkilnError):

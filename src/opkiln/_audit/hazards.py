@@ -23,7 +23,7 @@ _INSTALLED = ("/usr/", "/lib/", "/lib64/", "/opt/")
 
 
 def second_runtimes(modules: Sequence[Module], brought: Sequence[Module]) -> Iterator[Finding]:
-    """The mix that a framework has `brought` along by itself is not the library's doing."""
+    """Yields each OpenMP or CUDA runtime that the library doubles, but no mix that a framework `brought` itself."""
     root = modules[0]
     for kind, marks in _RUNTIMES.items():
         copies = [m for m in dict.fromkeys([*brought, *modules]) if all(map(m.file.exports, marks))]

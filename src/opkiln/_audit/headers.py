@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from opkiln._audit.findings import AuditError
-from opkiln._errors import UnavailableError
+from opkiln._base.errors import UnavailableError
 from opkiln._toolchain.commands import command_for
 from opkiln._toolchain.compiler import probe
 from opkiln._toolchain.flags import as_system
@@ -50,7 +50,10 @@ class Parsed(NamedTuple):
 
 
 def parse(paths: Sequence[str], options: Options, maybe_c: bool) -> Parsed:
-    """A folder stands for all its headers; a file for itself and what it includes from its own folder down."""
+    """Returns the functions that the headers declare and do not define, and the headers that do not compile.
+
+    A folder stands for all its headers; a file for itself and what it includes from its own folder down.
+    """
     headers = [header for path in paths for header in _headers_in(path)]
     folders = [os.path.realpath(path if os.path.isdir(path) else os.path.dirname(path)) for path in paths]
     if options.standard:
@@ -117,7 +120,7 @@ class _Parser:
         self._is_inline = self._query("clang_Cursor_isFunctionInlined")
 
     def read(self, headers: Sequence[str]) -> str:
-        """Gives the first error, or takes note of the declarations."""
+        """Parses the headers together and notes their declarations, or returns the first error."""
         text = "".join(f'#include "{header}"\n' for header in headers)
         try:
             unit = self._index.parse("headers", self._arguments, [("headers", text)])
@@ -175,5 +178,5 @@ class _Parser:
         return str(self._real_path(file.name)) if file else ""
 
     def _query(self, name: str) -> Callable[[Any], int]:
-        """A function of libclang that its Python bindings leave out."""
+        """Returns a function of libclang that its Python bindings leave out."""
         return ctypes.CFUNCTYPE(ctypes.c_int, self._cindex.Cursor)((name, self._cindex.conf.lib))

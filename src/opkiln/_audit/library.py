@@ -7,14 +7,15 @@ import re
 from collections.abc import Iterator, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from opkiln import _host
+from opkiln import _platform
 from opkiln._audit import hazards
 from opkiln._audit.environment import GPU_HALF, Environment
 from opkiln._audit.findings import AuditError, Finding, Report
 from opkiln._audit.scope import Absence, Module, Scope, Unpacked
-from opkiln._host import search
-from opkiln._host.elf import BrokenElfError, ElfError, ElfFile, Import
-from opkiln._variants import version_numbers
+from opkiln._formats import version_numbers
+from opkiln._platform.binary import BinaryError, BrokenBinaryError
+from opkiln._platform.linux import search
+from opkiln._platform.linux.elf import ElfFile, Import
 
 _CUDA_LIBRARY = re.compile(
     r"lib(cudart|cublas|cudnn|cufft|curand|cusolver|cusparse|cupti|nccl|nvrtc|nvJitLink)"
@@ -30,9 +31,9 @@ def require_library(path: str, label: str) -> ElfFile:
         if os.path.exists(path) and not os.path.isfile(path):
             raise AuditError(f"{label} is not a file. Name a shared library or a wheel.")
         file = ElfFile(path)
-        if file.machine != _host.machine():
+        if file.machine != _platform.machine():
             raise AuditError(
-                f"{label} is built for {file.machine}, but this machine is {_host.machine()}. "
+                f"{label} is built for {file.machine}, but this machine is {_platform.machine()}. "
                 "Audit it on a machine of its kind."
             )
         if not file.is_library():
@@ -41,19 +42,19 @@ def require_library(path: str, label: str) -> ElfFile:
         raise AuditError(
             f"cannot read {label} ({error.strerror}). Name a shared library or a wheel."
         ) from None
-    except ElfError as error:
+    except BinaryError as error:
         raise unreadable(label, error) from None
     return file
 
 
-def unreadable(label: str, error: ElfError) -> AuditError:
-    broken = isinstance(error, BrokenElfError)
+def unreadable(label: str, error: BinaryError) -> AuditError:
+    broken = isinstance(error, BrokenBinaryError)
     remedy = "Download or build it again." if broken else "Name a shared library or a wheel for this machine."
     return AuditError(f"{label} {error}. {remedy}")
 
 
 def audit(path: str, environment: Environment, wheel: Unpacked | None = None) -> Report:
-    """Takes the frameworks that the library uses as imported. Raises ElfError if a file is damaged."""
+    """Reports whether the library would load once its frameworks are imported. Damage raises BinaryError."""
     scope = Scope(environment, wheel=wheel)
     modules = scope.load(path)
     used = [each for each in environment.frameworks if any(module.framework is each for module in modules)]
@@ -74,7 +75,7 @@ def audit(path: str, environment: Environment, wheel: Unpacked | None = None) ->
 
 
 def after_failure(path: str, message: str, environment: Environment) -> list[Finding]:
-    """Takes the process as it is. What `message` names comes first."""
+    """Returns why a load failed in this process as it is now, with the findings that `message` names first."""
     scope = Scope(environment)
     modules = scope.load(path)
     if not modules or modules[0].loaded:  # the dynamic linker was content, and something later failed
@@ -87,7 +88,7 @@ def after_failure(path: str, message: str, environment: Environment) -> list[Fin
 
 
 def gpu_half_of(name: str, environment: Environment) -> str:
-    """The CPU-only framework whose GPU build would have this library, or ""."""
+    """Returns the title of the CPU-only framework whose GPU build would have this library, or ""."""
     if not (half := GPU_HALF.fullmatch(name)):
         return ""
     for framework in environment.frameworks:
@@ -103,7 +104,10 @@ def _problems(
     brought: Sequence[Module],
     environment: Environment,
 ) -> list[Finding]:
-    """What is `brought` by a framework's import is known to bind, and has too many symbols to check idly."""
+    """Returns the missing libraries, versions and symbols that keep the first module from loading.
+
+    What a framework's import has `brought` is known to bind, and has too many symbols to check idly.
+    """
     root, visible = modules[0], list(dict.fromkeys([*modules, *everywhere]))
     fresh = [module for module in modules if module is root or not module.loaded]
     absences = [absence for absence in scope.absences if absence.user in fresh]
@@ -224,4 +228,4 @@ def _other_python(module: Module) -> list[Finding]:
     tag = _PYTHON_TAG.search(module.path)
     if not tag or tag[0] in EXTENSION_SUFFIXES:
         return []
-    return [Finding("python", tag[1], module.path, detail=_host.python_abi())]
+    return [Finding("python", tag[1], module.path, detail=_platform.python_abi())]

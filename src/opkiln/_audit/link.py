@@ -12,8 +12,8 @@ from opkiln._audit.environment import LIBRARY_NAME, Environment
 from opkiln._audit.findings import Finding
 from opkiln._audit.library import gpu_half_of
 from opkiln._audit.symbols import Holder, judge
-from opkiln._host.archive import Archive
-from opkiln._host.elf import ElfFile
+from opkiln._platform.linux.archive import Archive
+from opkiln._platform.linux.elf import ElfFile
 
 # GNU ld and gold quote the name; lld and mold end the line with it.
 _UNDEFINED = re.compile(
@@ -29,6 +29,7 @@ _NO_LIBRARY = re.compile(
 def after_failure(
     objects: Sequence[str], read: Sequence[str], output: str, environment: Environment
 ) -> list[Finding]:
+    """Returns a finding for each symbol or library that the linker's `output` misses, where there is one."""
     findings = [
         f for name in dict.fromkeys(_NO_LIBRARY.findall(output)) for f in _no_library(name, environment)
     ]
@@ -59,7 +60,7 @@ def _holders(objects: Sequence[str], read: Sequence[str], environment: Environme
 
 
 def _as_symbols(reported: Sequence[str], holders: Sequence[Holder]) -> dict[str, str]:
-    """The linker has demangled the names, so the symbols are looked for among those that its inputs use."""
+    """Maps the symbols behind the linker's demangled names to the inputs that use them."""
     left, found = {_comparable(name): name for name in reported}, {}
     for holder in holders:
         for item in holder.file.imports() if left and isinstance(holder.file, ElfFile) else ():

@@ -6,7 +6,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from opkiln._host.demangle import demangle
+from opkiln._platform.linux.demangle import demangle
 
 # A vtable or typeinfo, then a nested name with its qualifiers, then the abbreviation of std::.
 _LEAD = re.compile(r"_Z(?:T[VIST])?(?:N[rVKRO]*)?(St)?")
@@ -43,7 +43,7 @@ def has_new_abi(symbol: str) -> bool:
 
 
 def identifiers(symbol: str) -> list[str]:
-    """The leading names of a mangled symbol, up to a template argument, an operator or the parameters."""
+    """Returns the leading names of a mangled symbol, up to a template argument, an operator or the parameters."""
     lead = _LEAD.match(symbol)
     if not lead:
         return []
@@ -61,7 +61,7 @@ def mangled(parts: list[str]) -> str:
 
 
 def private_spellings(symbol: str) -> list[str]:
-    """The symbol as it would be if its definition were `static`, or in an unnamed namespace."""
+    """Returns how the symbol would be spelled if its definition were `static`, or in an unnamed namespace."""
     parts = identifiers(symbol)
     if not parts:
         # A C++ variable at file scope is mangled only if it is static.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from opkiln._audit.environment import Environment, Installed
 from opkiln._audit.extensions import dependency_near
-from opkiln._host import search
-from opkiln._host.elf import ElfFile
+from opkiln._platform.linux import search
+from opkiln._platform.linux.elf import ElfFile
 
 
 class Unpacked(NamedTuple):
@@ -59,11 +59,11 @@ class Scope:
         """Those whose symbols every library sees: Python, what it is linked to, and LD_PRELOAD."""
 
     def load(self, path: str) -> list[Module]:
-        """The library, then all that it needs."""
+        """Returns the library, then all that it needs."""
         return self.closure(filter(None, [self._open(path, None)]))
 
     def closure(self, roots: Iterable[Module]) -> list[Module]:
-        """Breadth first, since the first file found under a name serves all who need that name."""
+        """Returns `roots` and all they need, breadth first: the first file found under a name serves everyone."""
         modules = list(dict.fromkeys(roots))
         for module in modules:
             if module not in self._expanded:
@@ -100,7 +100,7 @@ class Scope:
         return None
 
     def _places(self, user: Module) -> Iterator[tuple[str, str]]:
-        """In the order of ld.so(8), each with what put it on the list."""
+        """Yields the places to search, in the order of ld.so(8), each with what put it on the list."""
         if not user.file.runpath():
             # An RPATH serves all that a file brings in, a RUNPATH only what it names itself.
             chain = [user]
@@ -122,7 +122,7 @@ class Scope:
                 yield origin, os.path.normpath(self._wheel.site + folder.removeprefix(self._wheel.root))
 
     def _note_absence(self, name: str, user: Module) -> Module | None:
-        """Goes on with a file of that name, if there is one, so that its symbols are not reported as well."""
+        """Notes a missing library, and returns any stand-in of its name, so that its symbols go unreported."""
         environment, file_name = self._environment, os.path.basename(name)
         packaged = map(os.path.dirname, self._wheel.libraries if self._wheel else ())
         elsewhere = {

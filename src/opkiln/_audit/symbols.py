@@ -13,7 +13,7 @@ from opkiln._audit import names
 from opkiln._audit.environment import Environment, Installed, libraries_in, open_native
 from opkiln._audit.extensions import extension_in
 from opkiln._audit.findings import Finding
-from opkiln._host.elf import ElfError
+from opkiln._platform.binary import BinaryError
 
 _GPU_NAME = re.compile(r"(?i)cuda|gpu")
 _OPENMP_NAME = re.compile(r"omp_|GOMP_|__kmpc_")
@@ -48,9 +48,9 @@ def judge(
     environment: Environment,
     near: Sequence[str] | None,
 ) -> list[Finding]:
-    """`missing` maps a symbol to its user.
+    """Returns a finding for each symbol in `missing`, which maps a symbol to its user.
 
-    Libraries that were not linked are looked for in the folders `near` and in the environment; with None, not.
+    Libraries that were not linked are sought in the folders `near` and in the environment, unless `near` is None.
     """
     if not missing:
         return []
@@ -86,14 +86,14 @@ def judge(
 
 
 def _exporters(symbols: Collection[str], paths: Sequence[str], seen: set[object]) -> dict[str, str]:
-    """The first of the libraries that exports each symbol. Those read are added to `seen`."""
+    """Maps each symbol to the first of the libraries that exports it, and adds those it reads to `seen`."""
     found: dict[str, str] = {}
     for path in paths:
         if len(found) == len(symbols) or (identity := _identity(path)) in seen:
             continue
         seen.add(identity)
         if file := open_native(path):
-            with file, contextlib.suppress(ElfError):
+            with file, contextlib.suppress(BinaryError):
                 here = [name for name in symbols if name not in found and file.exports(name)]
                 found |= dict.fromkeys(here if here and file.is_library() else (), path)
     return found
@@ -178,7 +178,7 @@ def _library_name(path: str, environment: Environment) -> str:
 
 
 def _by_relatives(blank: Finding, holders: Sequence[Holder]) -> Finding | None:
-    """Looks among the exports of the same name."""
+    """Explains a missing symbol by an export of the same name with another ABI, signature or template argument."""
     symbol, parts = blank.subject, names.identifiers(blank.subject)
     if not parts:
         # A variable at file scope is mangled only to carry the new ABI's tag.

@@ -7,9 +7,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from opkiln import _host
+from opkiln import _platform
 from opkiln._audit.findings import Finding
-from opkiln._variants import version_numbers
+from opkiln._formats import version_numbers
 
 _OLD_NAMES = {
     "manylinux1": "manylinux_2_5",
@@ -19,15 +19,17 @@ _OLD_NAMES = {
 
 
 def objections(wheel: str, tags: Sequence[str]) -> list[Finding]:
-    """A tag is such as "py2.py3-none-any", and one that fits is enough."""
+    """Returns why each of a wheel's tags, such as "py2.py3-none-any", does not fit; nothing if any one fits."""
     findings = []
     for tag in tags:
         pythons, abis, platforms = (part.split(".") for part in tag.lower().split("-"))
         if not any(map(_is_this_platform, platforms)):
-            here = f"Linux on {_host.machine()}" + (f" with glibc {_host.glibc()}" if _host.glibc() else "")
+            here = f"Linux on {_platform.machine()}" + (
+                f" with glibc {_platform.glibc()}" if _platform.glibc() else ""
+            )
             findings.append(Finding("platform", tag, wheel, detail=here))
         elif not any(itertools.starmap(_is_this_python, itertools.product(pythons, abis))):
-            findings.append(Finding("python", tag, wheel, detail=_host.python_abi()))
+            findings.append(Finding("python", tag, wheel, detail=_platform.python_abi()))
         else:
             return []
     return findings
@@ -46,7 +48,7 @@ def _is_this_python(python: str, abi: str) -> bool:
 def _is_this_platform(platform: str) -> bool:
     if platform == "any":
         return True
-    system, glibc = platform.removesuffix(f"_{_host.machine()}"), _host.glibc()
+    system, glibc = platform.removesuffix(f"_{_platform.machine()}"), _platform.glibc()
     if needed := re.fullmatch(r"manylinux_(\d{1,4})_(\d{1,4})", _OLD_NAMES.get(system, system)):
         return tuple(map(int, needed.groups())) <= version_numbers(glibc or "0")
     return system == "linux" or bool(re.fullmatch(r"musllinux_\d+_\d+", system) and not glibc)

@@ -11,12 +11,13 @@ import zipfile
 from collections.abc import Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from opkiln import _host
+from opkiln import _platform
 from opkiln._audit import library, tags
 from opkiln._audit.environment import LIBRARY_NAME, Environment
 from opkiln._audit.findings import AuditError, Finding, Report
 from opkiln._audit.scope import Unpacked
-from opkiln._host.elf import BrokenElfError, ElfError, ElfFile
+from opkiln._platform.binary import BinaryError, BrokenBinaryError
+from opkiln._platform.linux.elf import ElfFile
 
 _SIZE_LIMIT = 4 * 2**30
 """Of the wheel, and of its files once unpacked."""
@@ -30,6 +31,7 @@ _BLOCK = 2**20
 
 
 def audit(path: str, environment: Environment) -> Report:
+    """Reports whether the wheel's tags fit this machine, and whether each of its libraries would load."""
     with tempfile.TemporaryDirectory(prefix="opkiln-audit-") as scratch:
         root = os.path.realpath(scratch)
         members, stated = _unpack(path, root)
@@ -39,14 +41,14 @@ def audit(path: str, environment: Environment) -> Report:
             try:
                 with environment:
                     reports.append(library.audit(member, environment, wheel))
-            except ElfError as error:
+            except BinaryError as error:
                 raise library.unreadable(_label(path, root, member), error) from None
 
     def inside(text: str) -> str:
         return text.replace(f"{root}/", "").replace(root, ".")
 
     def merged(findings: list[Finding]) -> list[Finding]:
-        """A library's fault is found again with each that needs it."""
+        """Makes paths relative to the wheel, and drops the repeats of a fault that several libraries meet."""
         renamed = (
             f._replace(user=inside(f.user), holder=inside(f.holder), others=tuple(map(inside, f.others)),
                        detail=inside(f.detail))
@@ -66,7 +68,7 @@ def audit(path: str, environment: Environment) -> Report:
 
 
 def _unpack(path: str, root: str) -> tuple[list[str], list[str]]:
-    """Gives the libraries, as plain files, and the tags in WHEEL. The rest is read only for its checksums."""
+    """Unpacks the libraries as plain files, and returns them and WHEEL's tags. The rest is only checksummed."""
     targets, stated = [], []
     try:
         _require_within_limit(path, os.path.getsize(path), "is")
@@ -113,15 +115,17 @@ def _require_within_limit(path: str, size: int, verb: str) -> None:
 
 
 def _native(path: str, root: str, members: Sequence[str]) -> list[str]:
-    """A wheel may carry linker scripts, and libraries for other machines beside those for this one."""
+    """Returns the libraries for this machine. A wheel may also carry linker scripts and other machines' ones."""
     native, foreign = list[str](), list[str]()
     for member in members:
         try:
             with ElfFile(member) as file:
-                (native if file.machine == _host.machine() and file.is_library() else foreign).append(member)
-        except BrokenElfError as error:
+                (native if file.machine == _platform.machine() and file.is_library() else foreign).append(
+                    member
+                )
+        except BrokenBinaryError as error:
             raise library.unreadable(_label(path, root, member), error) from None
-        except ElfError:
+        except BinaryError:
             _refuse_placeholder(member, _label(path, root, member))
             foreign.append(member)
     for member in foreign:

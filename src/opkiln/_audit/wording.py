@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from opkiln._audit import names
 from opkiln._audit.findings import Finding
-from opkiln._host.search import located
+from opkiln._platform.linux.search import located
 
 
 class Words(NamedTuple):
@@ -274,7 +274,7 @@ def as_data(finding: Finding) -> dict[str, object]:
 
 
 def lines(findings: Sequence[Finding], about: str = "", label: str = "") -> list[str]:
-    """Findings of one cause share their verdict and remedy. The user is named unless the text is `about` it."""
+    """Words the findings, grouped by verdict and remedy. Each names its user, unless the text is `about` that."""
     groups: dict[tuple[str, str], list[str]] = {}
     for finding in findings:
         summary, evidence, remedy = _words_for(finding)
@@ -293,7 +293,7 @@ def lines(findings: Sequence[Finding], about: str = "", label: str = "") -> list
 
 
 def appendix(findings: Sequence[Finding], limit: int, library: str = "") -> str:
-    """For an exception. Every verdict gets a place before any gets a second."""
+    """Words up to `limit` findings for an exception. Every verdict gets a place before any gets a second."""
     firsts = {finding.case: finding for finding in reversed(findings)}.values()
     chosen = sorted(findings, key=lambda finding: finding not in firsts)[:limit]
     shown = lines(chosen, library and located(library))

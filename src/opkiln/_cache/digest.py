@@ -31,7 +31,7 @@ def fingerprint(stat: os.stat_result) -> int:
 
 
 def settled_fingerprint(stat: os.stat_result) -> int | None:
-    """None while an equal fingerprint would not yet prove equal content."""
+    """Returns the fingerprint, or None while an equal fingerprint would not yet prove equal content."""
     return fingerprint(stat) if time.time_ns() - stat.st_ctime_ns > SETTLING_NS else None
 
 
@@ -46,7 +46,7 @@ def parsed(path: str, parse: Callable[[bytes], _T]) -> _T:
 
 
 def of_file(path: str) -> tuple[str, int | None]:
-    """The digest, and the fingerprint that may stand for it from now on."""
+    """Returns a file's digest, and the fingerprint that may stand for it from now on, if there is one yet."""
     with open(path, "rb") as file:
         settled = settled_fingerprint(os.fstat(file.fileno()))
         known = _known.get(path)

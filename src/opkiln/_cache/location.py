@@ -6,13 +6,14 @@ import os
 import stat
 from collections.abc import Iterator
 
-from opkiln._cache.store import LAYOUT, Store
-from opkiln._errors import UnavailableError
-from opkiln._log import warn_once
+from opkiln._base.errors import UnavailableError
+from opkiln._base.log import warn_once
+from opkiln._cache.store import Store
+from opkiln._formats import CACHE_LAYOUT
 
 
 def readable_stores(chosen: str | None) -> Iterator[Store]:
-    """The stores to look in, in order. Nothing is created."""
+    """Yields the stores to look in, in order, and creates nothing."""
     if chosen and _is_trusted(chosen) and not _is_noexec(chosen):
         yield Store(chosen)
     if not chosen or _obstacle(chosen):
@@ -40,7 +41,7 @@ def _spare_folders() -> list[str]:
 
 
 def _obstacle(folder: str) -> str | None:
-    existing = os.path.join(folder, LAYOUT)
+    existing = os.path.join(folder, CACHE_LAYOUT)
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
     if _is_noexec(existing):
@@ -71,12 +72,12 @@ def _is_private(folder: str) -> bool:
 
 
 def _is_trusted(folder: str) -> bool:
-    """False if there is no such folder. Raises if strangers could have put code in it."""
+    """Returns whether the folder exists, and raises if strangers could have put code in it."""
     try:
         found = os.stat(folder)
     except OSError:
         return False
-    layout = os.path.join(folder, LAYOUT)
+    layout = os.path.join(folder, CACHE_LAYOUT)
     for path in (folder, layout) if os.path.isdir(layout) else (folder,):
         if os.stat(path).st_mode & stat.S_IWOTH and not os.statvfs(path).f_flag & os.ST_RDONLY:
             raise UnavailableError(

@@ -1,4 +1,4 @@
-"""The lock that elects one builder. It only saves work: every result is right without it."""
+"""The lock that chooses one builder. It only saves work: every result is right without it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
+from opkiln._base.forks import holding_forks
+from opkiln._base.threads import is_elsewhere, start_thread
 from opkiln._cache.store import Store
-from opkiln._forks import holding_forks
-from opkiln._threads import is_elsewhere, start_thread
 
 HEARTBEAT_SECONDS = 2.0
 # A holder that is stopped, or whose host is cut off, keeps its lock but not its heartbeat.
@@ -26,7 +26,7 @@ _held: dict[str, int] = {}
 
 
 class BuildLock:
-    """Elects one builder per key.
+    """Chooses one builder per key.
 
     The holder unlinks the file when it is done, so a word that it leaves there reaches exactly the
     processes that were waiting.
@@ -56,7 +56,7 @@ class BuildLock:
         self._close()
 
     def acquire(self) -> bool:
-        """False if another process is building. Where locks do not work, everyone builds."""
+        """Takes the lock, or returns False if another process builds. Where locks do not work, everyone builds."""
         if self.is_nested:
             return True
         while True:
@@ -77,17 +77,17 @@ class BuildLock:
         self._held, _held[self._path] = True, self._thread
         with contextlib.suppress(OSError):
             os.fchmod(self._descriptor, self._mode)
-        self.leave_word({"holder": f"process {os.getpid()} on {os.uname().nodename}"})
+        self.write_result({"holder": f"process {os.getpid()} on {os.uname().nodename}"})
         start_thread(self._beat, "opkiln-lock")
         return True
 
-    def leave_word(self, word: dict[str, Any]) -> None:
+    def write_result(self, word: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):
             os.ftruncate(self._descriptor, 0)
             os.pwrite(self._descriptor, json.dumps(word).encode(), 0)
 
     def wait(self, waiting_for: Callable[[str], None]) -> dict[str, Any] | None:
-        """The holder's last word once it is done or dead; None if it stopped making progress."""
+        """Waits until the holder is done or dead and returns its last word, or None if it stops making progress."""
         last_beat, heard = None, time.monotonic()
         while time.monotonic() - heard < PATIENCE_SECONDS:
             try:

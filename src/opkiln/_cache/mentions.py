@@ -27,7 +27,7 @@ class Mentions(NamedTuple):
 
 
 def mentions_of(path: str, is_own: bool) -> Mentions:
-    """A system header is read only for what it plainly tests."""
+    """Returns the files that a source or header names. A system header is read only for what it plainly tests."""
     try:
         return digest.parsed(path, _in_own_file if is_own else _in_system_file)
     except OSError:
@@ -52,6 +52,6 @@ def _in_system_file(data: bytes) -> Mentions:
 
 
 def _probes(text: str) -> list[str]:
-    """Returns an empty name for each that is not spelled out."""
+    """Returns the names that __has_include and its like test, with "" for each that is not spelled out."""
     found = _PROBE.finditer(text)
     return [m[1] or "" for m in found if not _ONLY_TESTED.search(text, max(0, m.start() - 40), m.start())]

@@ -11,9 +11,10 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from opkiln._cache import digest
-from opkiln._cache.anchors import Anchors, is_within_any
-from opkiln._cache.inputs import Facts, Inputs, answer_to, no_facts
+from opkiln._cache.inputs import answer_to, no_files
 from opkiln._cache.mentions import mentions_in, mentions_of
+from opkiln._cache.path_map import PathMap, is_within_any
+from opkiln._formats import FileState, Inputs
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 _REDUNDANT = re.compile(r"/(?:\.?/)+")
@@ -28,9 +29,9 @@ class Observer:
     """
 
     def __init__(
-        self, anchors: Anchors, fixed: Sequence[str], system: Sequence[str], expected: Iterable[str] = ()
+        self, paths: PathMap, fixed: Sequence[str], system: Sequence[str], expected: Iterable[str] = ()
     ) -> None:
-        self._anchors, self._fixed, self._system = anchors, fixed, system
+        self._paths, self._fixed, self._system = paths, fixed, system
         self.inputs = no_inputs()
         self.unsettled: set[str] = set()
         """Files that changed, or may have, after the tool started."""
@@ -47,13 +48,13 @@ class Observer:
             time.sleep(0.001)
 
     def sibling(self) -> Observer:
-        """For another output of the same run."""
+        """Returns an observer with the same start and no inputs, for another output of the same run."""
         other = copy.copy(self)
         other.inputs, other.unsettled = no_inputs(), set()
         return other
 
     def asked(self, queries: Iterable[str]) -> None:
-        self.inputs["queries"] |= {query: answer_to(query, self._anchors) for query in queries}
+        self.inputs["queries"] |= {query: answer_to(query, self._paths) for query in queries}
 
     def compiled(
         self,
@@ -63,7 +64,7 @@ class Observer:
         cwd: str,
         defines: Sequence[str] = (),
     ) -> None:
-        """A miss is whatever would make the compiler read another file, so note where it looked in vain."""
+        """Notes what a compile read, and where it looked in vain, since a new file there would be read instead."""
         tracked = [path for path in (source, *headers) if not self._is_fixed(path)]
         own = dict.fromkeys(path for path in (source, *tracked) if not self._is_system(path))
         names = names_under(search, headers)
@@ -80,12 +81,12 @@ class Observer:
         if any(found.embeds for found in mentions):
             self._read_embedded(literals, (cwd, *search))
 
-        if any(name[0] == "/" and self._anchors.abstract(name).startswith("<root>") for name in literals):
-            self.inputs["root"] = self._anchors.folders["root"]
+        if any(name[0] == "/" and self._paths.to_placeholder(name).startswith("<root>") for name in literals):
+            self.inputs["root"] = self._paths.folders["root"]
         self.sought([*own_folders, *search], names)
 
     def _read_embedded(self, names: Collection[str], folders: Sequence[str]) -> None:
-        """A file that the assembler includes may name more."""
+        """Notes the files that the assembler may have included, and those that they name in turn."""
         pending, seen = list(names), set(names)
         for name in pending:
             for path in filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)):
@@ -101,7 +102,7 @@ class Observer:
         """Returns the digests that each file may have had as it was read. An empty one stands for any."""
         versions = versions_in(self.inputs)
         for path in self.unsettled:
-            if (name := self._anchors.abstract(path)) in versions:
+            if (name := self._paths.to_placeholder(path)) in versions:
                 versions[name] |= {self._before.get(path, (0, ""))[1]}
         return versions
 
@@ -138,10 +139,10 @@ class Observer:
             elif os.path.isfile(path) and not self._is_fixed(path):
                 self._note(path, with_content=False)
         if missing:
-            _add_absent(self._facts(folder), self._anchors.abstract(folder), ["/".join(missing), settled])
+            _add_absent(self._facts(folder), self._paths.to_placeholder(folder), ["/".join(missing), settled])
 
     def _note(self, path: str, with_content: bool) -> None:
-        files, name = self._facts(path)["files"], self._anchors.abstract(path)
+        files, name = self._facts(path)["files"], self._paths.to_placeholder(path)
         if name in files and (files[name][0] or not with_content):
             return
         try:
@@ -161,7 +162,7 @@ class Observer:
         if not steady:
             self.unsettled.add(path)
 
-    def _facts(self, path: str) -> Facts:
+    def _facts(self, path: str) -> FileState:
         return self.inputs["toolchain" if self._is_system(path) else "project"]
 
     def _is_fixed(self, path: str) -> bool:
@@ -172,7 +173,7 @@ class Observer:
 
 
 def no_inputs() -> Inputs:
-    return {"project": no_facts(), "toolchain": no_facts(), "drivers": [], "queries": {}, "root": None}
+    return {"project": no_files(), "toolchain": no_files(), "drivers": [], "queries": {}, "root": None}
 
 
 def versions_in(inputs: Inputs) -> dict[str, frozenset[str]]:
@@ -181,7 +182,7 @@ def versions_in(inputs: Inputs) -> dict[str, frozenset[str]]:
 
 
 def merge(parts: Iterable[Inputs]) -> Inputs | None:
-    """None if two parts saw different content in one file."""
+    """Returns the union of the inputs, or None if two parts saw different content in one file."""
     whole = no_inputs()
     for part in parts:
         whole["root"] = whole["root"] or part["root"]
@@ -200,7 +201,7 @@ def merge(parts: Iterable[Inputs]) -> Inputs | None:
 
 
 def names_under(folders: Iterable[str], paths: Iterable[str]) -> set[str]:
-    """Every spelling by which an #include could have reached one of `paths`."""
+    """Returns every spelling by which an #include could have reached one of `paths`."""
     prefixes = {
         _REDUNDANT.sub("/", f"{spelling}/")
         for folder in folders
@@ -215,7 +216,7 @@ def names_under(folders: Iterable[str], paths: Iterable[str]) -> set[str]:
     return names
 
 
-def _add_absent(facts: Facts, folder: str, known: list[Any]) -> None:
+def _add_absent(facts: FileState, folder: str, known: list[Any]) -> None:
     names, settled = facts["absent"].get(folder, known)
     joined = names if names == known[0] else "/".join({*names.split("/"), *known[0].split("/")})
     facts["absent"][folder] = ["/".join(sorted(joined.split("/"))), settled if settled == known[1] else None]

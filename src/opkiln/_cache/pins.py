@@ -19,7 +19,7 @@ class Pin:
     _descriptor = -1
 
     def __init__(self, path: str) -> None:
-        """Raises FileNotFoundError if pruning came first."""
+        """Pins the file, or raises FileNotFoundError if pruning came first."""
         self._descriptor = os.open(path, os.O_RDONLY)
         for _ in range(_TRIES):
             try:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln._cache import digest
-from opkiln._cache.inputs import Inputs, no_facts
+from opkiln._cache.inputs import no_files
 from opkiln._cache.pins import Pin
-from opkiln._cache.store import Result, Store
+from opkiln._cache.store import Store
+from opkiln._formats import Inputs, Result
 
 CONTENTS = ".contents"
 TALLY = "tally"
@@ -99,6 +100,7 @@ def publish(
     data: Any = None,
     variant: Sequence[str] = (),
 ) -> Result:
+    """Moves `files` into the store, and notes in the key's manifest that `inputs` gave them."""
     return remember(store, key, inputs, add_artifact(store, kind, label, files), data, variant)
 
 
@@ -106,7 +108,7 @@ def remember(
     store: Store, key: str, inputs: Inputs, artifact: Artifact, data: Any, variant: Sequence[str]
 ) -> Result:
     """Notes in the key's manifest that these inputs gave this artifact."""
-    products = no_facts()
+    products = no_files()
     products["files"] = {f"<artifact>/{name}": [content, None] for name, content in artifact.digests.items()}
     result: Result = {
         "inputs": inputs,
@@ -121,7 +123,7 @@ def remember(
 
 
 def add_to_tally(store: Store, size: int) -> None:
-    """A running total spares each build a walk over the whole store."""
+    """Adds `size` to the store's running total, which spares each build a walk over the whole store."""
     with contextlib.suppress(OSError):
         descriptor = os.open(store.path(TALLY), os.O_WRONLY | os.O_APPEND)
         with open(descriptor, "wb") as file:

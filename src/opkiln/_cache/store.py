@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from opkiln._cache import digest
-from opkiln._cache.anchors import Anchors
-from opkiln._cache.inputs import Checker, Facts, Inputs
-from opkiln._records import TypedDict
+from opkiln._cache.inputs import Checker
+from opkiln._cache.path_map import PathMap
+from opkiln._formats import CACHE_LAYOUT, Result
 
-LAYOUT = "v1"
 ARTIFACT_KINDS = ("libraries", "objects", "headers", "texts")
 RESULTS_PER_KEY = 16
 LOST_RACE = (errno.ENOENT, errno.ESTALE, errno.EEXIST, errno.ENOTEMPTY)
@@ -26,39 +25,27 @@ _T = TypeVar("_T")
 _USE_RESOLUTION_SECONDS = 1
 
 
-class Result(TypedDict):
-    """One line of a manifest: with these inputs, a key gave this artifact."""
-
-    inputs: Inputs
-    artifact: str
-    """Its folder within the store: kind/digest."""
-    products: Facts
-    variant: list[str]
-    """What else tells this result from others of its key: its GPU architectures."""
-    data: Any
-
-
 class Store:
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.top = os.path.join(folder, LAYOUT)
+        self.top = os.path.join(folder, CACHE_LAYOUT)
 
     def path(self, *parts: str) -> str:
         return "/".join((self.top, *parts))
 
     def results(self, key: str) -> Iterator[Result]:
-        """Newest first."""
+        """Yields the results in the key's manifest, newest first."""
         return map(json.loads, self._lines("manifests", key))
 
     def damage(self, result: Result, checker: Checker | None = None) -> Iterator[str]:
-        checker = checker or Checker(Anchors({"artifact": self.path(result["artifact"])}))
+        checker = checker or Checker(PathMap({"artifact": self.path(result["artifact"])}))
         return checker.changes_in(result["products"])
 
-    def matches(self, key: str, anchors: Anchors, use: bool = True) -> Iterator[Result]:
-        """The results whose inputs are as they were and whose files are whole. `use=False` writes nothing."""
+    def matches(self, key: str, paths: PathMap, use: bool = True) -> Iterator[Result]:
+        """Yields the results whose inputs are unchanged and whose files are whole. `use=False` writes nothing."""
         for result in self.results(key):
-            inputs = Checker(anchors)
-            products = Checker(Anchors({"artifact": self.path(result["artifact"])}))
+            inputs = Checker(paths)
+            products = Checker(PathMap({"artifact": self.path(result["artifact"])}))
             if any(inputs.changes(result["inputs"])) or any(self.damage(result, products)):
                 continue
             if use:
@@ -70,12 +57,12 @@ class Store:
             yield result
 
     def remember(self, key: str, result: Result) -> None:
-        """Two writers may lose one's result. That costs a compile, never a wrong answer."""
+        """Puts a result first in the key's manifest. A race may lose one, which costs only a compile."""
         others = [old for old in self.results(key) if _content(old) != _content(result)]
         self._write_lines("manifests", key, [result, *others][:RESULTS_PER_KEY])
 
     def read_note(self, key: str, kind: str = "notes") -> Any:
-        """A small value that saves work; None if there is none."""
+        """Returns a small stored value that saves work, or None if there is none."""
         return next(map(json.loads, self._lines(kind, key)), None)
 
     def write_note(self, key: str, value: object, kind: str = "notes") -> None:
@@ -83,7 +70,7 @@ class Store:
             self._write_lines(kind, key, [value])
 
     def make_folder(self, *parts: str) -> str:
-        """Everything takes its permissions from the cache's folder, whatever the umask."""
+        """Makes and returns a folder of the store, with the cache folder's permissions whatever the umask."""
         path = self.path(*parts)
         if not os.path.isdir(path):
             if parts:
@@ -110,7 +97,7 @@ class Store:
         return mode & (0o2775 if shared_on_purpose else 0o755)
 
     def write_file(self, kind: str, name: str, data: bytes) -> str:
-        """Readers see all of the file or none of it."""
+        """Writes a file so that readers see all of it or none, and returns its path."""
         return self.retrying(lambda: self._write_file(kind, name, data))
 
     def _write_file(self, kind: str, name: str, data: bytes) -> str:
@@ -146,16 +133,16 @@ class Store:
 
 
 def is_of_a_cache(path: str) -> bool:
-    """Whether a path leads through a store, as a project's patterns do when a cache lies inside it."""
+    """Returns whether a path leads through a store, as a project's patterns do when a cache lies inside it."""
     parts = path.split("/")
     return any(
-        layout == LAYOUT and kind in (*ARTIFACT_KINDS, "trees", "tmp") and len(name) == digest.LENGTH
+        layout == CACHE_LAYOUT and kind in (*ARTIFACT_KINDS, "trees", "tmp") and len(name) == digest.LENGTH
         for layout, kind, name in zip(parts, parts[1:], parts[2:], strict=False)
     )
 
 
 def _content(result: Result) -> object:
-    """What makes two results the same, fingerprints aside."""
+    """Returns what makes two results the same, fingerprints aside."""
     inputs = result["inputs"]
     return (
         result["variant"],

@@ -6,7 +6,11 @@ import argparse
 import os
 from typing import TYPE_CHECKING
 
+from opkiln._audit import exports, extensions, headers, library, wheel, wording
+from opkiln._audit.environment import Environment
+from opkiln._audit.library import unreadable
 from opkiln._cli.output import add_report, report
+from opkiln._platform.binary import BinaryError
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands
@@ -39,27 +43,19 @@ def add_to(commands: Commands) -> None:
 
 
 def _audit(arguments: argparse.Namespace) -> int:
-    from opkiln._audit.library import unreadable
-    from opkiln._host.elf import ElfError
-
     if arguments.headers and arguments.file.endswith(".whl"):
         arguments.misuse("--headers takes a library, not a wheel")
     if not arguments.headers and (arguments.include_dirs or arguments.defines or arguments.std):
         arguments.misuse("-I, -D and --std go with --headers")
     try:
         return _exports(arguments) if arguments.headers else _loading(arguments)
-    except ElfError as error:
+    except BinaryError as error:
         raise unreadable(arguments.file, error) from None
 
 
 def _loading(arguments: argparse.Namespace) -> int:
-    from opkiln._audit import library
-    from opkiln._audit.environment import Environment
-
     path, environment = arguments.file, Environment()
     if path.endswith(".whl") and os.path.isfile(path):
-        from opkiln._audit import wheel
-
         found, about = wheel.audit(path, environment), ""
         count = f" ({len(found.libraries)} shared {'library' if len(found.libraries) == 1 else 'libraries'})"
     else:
@@ -73,8 +69,6 @@ def _loading(arguments: argparse.Namespace) -> int:
     data: dict[str, object] = {"file": path, "loads": not found.problems, **found._asdict()}
     lines = []
     if found.problems or found.warnings:
-        from opkiln._audit import wording
-
         data["problems"] = list(map(wording.as_data, found.problems))
         data["warnings"] = list(map(wording.as_data, found.warnings))
         lines = [*wording.lines(found.problems, about), *wording.lines(found.warnings, about, "Warning: ")]
@@ -83,9 +77,6 @@ def _loading(arguments: argparse.Namespace) -> int:
 
 
 def _exports(arguments: argparse.Namespace) -> int:
-    from opkiln._audit import exports, extensions, headers, library, wording
-    from opkiln._audit.environment import Environment
-
     path, environment = arguments.file, Environment()
     with library.require_library(path, path) as file, extensions.generated_headers(path) as generated:
         options = headers.Options([*arguments.include_dirs, *generated], arguments.defines, arguments.std)

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opkiln._base.errors import DeclarationError, OpkilnError
+from opkiln._base.settings import Settings, read_settings
+from opkiln._builder.database import compile_commands
 from opkiln._cli import targets
 from opkiln._cli.output import add_report, report, table
-from opkiln._errors import DeclarationError, OpkilnError
 from opkiln._resolve import locate, resolve
-from opkiln._settings import Settings, read_settings
+from opkiln._resolve.many import resolve_many
 from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
@@ -32,15 +34,16 @@ def add_to(commands: Commands) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    from opkiln._resolve.fanout import resolve_all
-
     settings, declared = read_settings(), targets.requests_in(arguments.target, arguments.names)
     # First, since an editor is needed most when the build fails.
     if arguments.compile_commands:
         _write_database(arguments.compile_commands, declared, settings)
     requests, results, rows = targets.at_each_cpu_level(declared), [], []
-    for request, outcome in zip(requests, resolve_all(requests, settings, arguments.force), strict=True):
-        result = {"name": request.name, **({"cpu_level": request.as_for_cpu} if request.as_for_cpu else {})}
+    for request, outcome in zip(requests, resolve_many(requests, settings, arguments.force), strict=True):
+        result = {
+            "name": request.name,
+            **({"cpu_level": request.audience.cpu_level} if request.audience.cpu_level else {}),
+        }
         if isinstance(outcome, OpkilnError):
             print(f"opkiln: {outcome}", file=sys.stderr)
             result["error"] = str(outcome)
@@ -53,8 +56,6 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 
 def _write_database(path: Path, requests: Sequence[Request], settings: Settings) -> None:
-    from opkiln._build.database import compile_commands
-
     database: list[dict[str, object]] = []
     for request in (request for request in requests if not request.library):
         with contextlib.suppress(OpkilnError):  # the build meets the same error, and reports it

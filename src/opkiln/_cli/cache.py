@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from opkiln._cache import upkeep
+from opkiln._base.settings import parse_size, read_settings
+from opkiln._cache import pruning
 from opkiln._cache.location import readable_stores
 from opkiln._cache.store import Store
 from opkiln._cli import transfer
 from opkiln._cli.output import add_report, in_units, report, table
-from opkiln._settings import parse_size, read_settings
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands
@@ -32,7 +32,7 @@ def add_to(commands: Commands) -> None:
 
 
 def size(text: str) -> int:
-    """argparse puts this function's name in its message."""
+    """Parses a size. argparse puts this function's name in its message."""
     return parse_size(text)
 
 
@@ -40,7 +40,7 @@ def _stores() -> list[Store]:
     return list(readable_stores(read_settings().cache_dir))
 
 
-def _described(entries: Sequence[upkeep.Entry]) -> list[dict[str, object]]:
+def _described(entries: Sequence[pruning.Entry]) -> list[dict[str, object]]:
     return [
         {"kind": e.kind, "name": e.label, "path": e.path, "bytes": e.size, "used": e.used} for e in entries
     ]
@@ -48,7 +48,7 @@ def _described(entries: Sequence[upkeep.Entry]) -> list[dict[str, object]]:
 
 def _list(arguments: argparse.Namespace) -> int:
     settings, stores = read_settings(), _stores()
-    entries = sorted((entry for store in stores for entry in upkeep.entries(store)), key=lambda e: -e.used)
+    entries = sorted((entry for store in stores for entry in pruning.entries(store)), key=lambda e: -e.used)
     total = sum(entry.size for entry in entries)
     rows = [
         (entry.label, entry.kind, in_units(entry.size), time.strftime("%F %R", time.localtime(entry.used)))
@@ -70,9 +70,9 @@ def _prune(arguments: argparse.Namespace) -> int:
     limit = read_settings().cache_size if arguments.size is None else arguments.size
     removed, left = [], 0
     for store in _stores():
-        upkeep.sweep(store)
-        removed += upkeep.prune(store, limit)
-        left += sum(entry.size for entry in upkeep.entries(store))
+        pruning.sweep(store)
+        removed += pruning.prune(store, limit)
+        left += sum(entry.size for entry in pruning.entries(store))
     line = f"freed {in_units(sum(entry.size for entry in removed))}; {in_units(left)} left"
     line += ", which is in use or not yours to remove" if left > limit else ""
     report(arguments, {"removed": _described(removed), "bytes": left}, [line])
@@ -82,9 +82,9 @@ def _prune(arguments: argparse.Namespace) -> int:
 def _verify(arguments: argparse.Namespace) -> int:
     damaged, lines = [], []
     for store in _stores():
-        for entry in upkeep.damaged(store):
+        for entry in pruning.damaged(store):
             damaged.append(entry)
-            outcome = "removed" if upkeep.remove(store, entry) else "not removable"
+            outcome = "removed" if pruning.remove(store, entry) else "not removable"
             lines.append(f"damaged, {outcome}: {entry.path} {entry.label}")
     report(arguments, {"damaged": _described(damaged)}, lines or ["every entry is whole"])
     return 1 if damaged else 0

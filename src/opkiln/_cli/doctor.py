@@ -7,15 +7,27 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from opkiln import __version__, _host
+from opkiln import __version__, _gpu, _platform
+from opkiln._base.errors import OpkilnError, UnavailableError
+from opkiln._base.settings import read_settings
+from opkiln._builder.requirements import cmake_tool
 from opkiln._cache import digest
+from opkiln._cache.location import writable_store
 from opkiln._cli import targets
 from opkiln._cli.output import add_report, in_units, report, table
-from opkiln._errors import OpkilnError, UnavailableError
-from opkiln._settings import read_settings
-from opkiln._spec.request import FRAMEWORKS
+from opkiln._platform import cpu, python, resources
+from opkiln._remote.cache import RemoteCache
+from opkiln._resolve.conflicts import installed_conflicts
+from opkiln._resolve.status import status_of
+from opkiln._spec.architectures import CPU_LEVELS
+from opkiln._spec.request import FRAMEWORKS, Request
+from opkiln._target import adapter_for, find_framework
+from opkiln._toolchain import commands
+from opkiln._toolchain.commands import child_environment, command_for
+from opkiln._toolchain.compiler import probe
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands
@@ -49,8 +61,15 @@ def add_to(commands: Commands) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    _host.require_linux()
-    rows = [*_system(), *_remote(), *_compilers(), *_cuda(), *_frameworks(), *_environment()]
+    _platform.require_supported()
+    rows = [
+        *_system(),
+        *_remote(),
+        *_compilers(),
+        *(Row("CUDA", *row) for row in _gpu.vendor().report()),
+        *_frameworks(),
+        *_environment(),
+    ]
     rows += _extensions(arguments.target) if arguments.target else []
     shown = [
         (
@@ -73,10 +92,6 @@ def _check(section: str, name: str, find: Callable[[], str], failing: str = "pro
 
 
 def _system() -> Iterator[Row]:
-    from opkiln._cache.location import writable_store
-    from opkiln._host import cpu, python, resources
-    from opkiln._spec.targets import CPU_LEVELS
-
     yield Row("system", "opkiln", "ok", __version__)
     yield Row("system", "Python", "ok", f"{platform.python_version()} at {sys.executable}")
     header = f"{python.include_dirs()[0]}/Python.h"
@@ -84,25 +99,22 @@ def _system() -> Iterator[Row]:
     levels = [
         name
         for name, (kind, needs) in CPU_LEVELS.items()
-        if kind == _host.machine() and cpu.features() >= {*needs}
+        if kind == _platform.machine() and cpu.features() >= {*needs}
     ]
     size = f"{resources.cores()} cores, {in_units(resources.free_memory())} free"
     yield Row(
-        "system", "machine", "ok", f"{(levels or [_host.machine()])[-1]}, glibc {_host.glibc()}, {size}"
+        "system",
+        "machine",
+        "ok",
+        f"{(levels or [_platform.machine()])[-1]}, glibc {_platform.glibc()}, {size}",
     )
     yield _check("system", "settings, cache", lambda: writable_store(read_settings().cache_dir).folder)
 
 
 def _compilers() -> Iterator[Row]:
-    from functools import partial
-
-    from opkiln._build.requirements import cmake_tool
-    from opkiln._toolchain.commands import child_environment, command_for
-    from opkiln._toolchain.compiler import probe
-
     def describe(language: str) -> str:
         found = probe(command_for(language), language, [], "/", child_environment("/", "/tmp"))
-        return f"{found.version} at {found.words[0]}"
+        return f"{found.version} at {found.argv[0]}"
 
     for language in ("c", "c++"):
         yield _check("compilers", language.upper(), partial(describe, language))
@@ -110,43 +122,21 @@ def _compilers() -> Iterator[Row]:
         yield _check("compilers", tool, partial(cmake_tool, tool), failing="absent")
 
 
-def _cuda() -> Iterator[Row]:
-    from opkiln._host import gpu
-    from opkiln._toolchain.toolkit import places
-
-    for place in places():
-        if defect := place.defect():
-            yield Row("CUDA", place.source, "problem", defect)
-        elif place.nvcc:
-            yield Row("CUDA", place.source, "ok", f"{place.version() or 'unknown version'} at {place.nvcc}")
-        else:
-            yield Row(
-                "CUDA", place.source, "problem" if place.explicit else "absent", f"no nvcc ({place.sought})"
-            )
-    gpus = ", ".join(f"sm_{major}{minor}" for major, minor in gpu.visible())
-    driver = "; the driver supports CUDA {}.{}".format(*version) if (version := gpu.driver()) else ""
-    yield Row("CUDA", "GPUs", "ok" if gpus else "absent", gpus + driver or "none visible")
-
-
 def _frameworks() -> Iterator[Row]:
-    from opkiln._frameworks import adapter_for, find_framework
-    from opkiln._toolchain.toolkit import find_toolkit
-
     for name in (name for name in FRAMEWORKS if adapter_for(name).distribution):
         try:
             framework = find_framework(name)
         except UnavailableError as error:
             yield Row("frameworks", name, "absent", str(error))
             continue
-        command = find_toolkit(name, framework.cuda_version)[0]
-        with_cuda = command.obstacle or f"CUDA operators are built with {command.program}"
-        cuda = "CPU only" if framework.lacks_cuda() else with_cuda
+        cuda = "CPU only"
+        if not framework.lacks_cuda():
+            command = _gpu.vendor().select(Request(name, name, "/"), framework).command
+            cuda = command.obstacle or f"CUDA operators are built with {command.program}"
         yield Row("frameworks", name, "ok", f"{framework.identity[0]} at {framework.folder}; {cuda}")
 
 
 def _environment() -> Iterator[Row]:
-    from opkiln._toolchain import commands
-
     names = (
         *sorted(name for name in os.environ if name.startswith("OPKILN_")),
         *_VARIABLES,
@@ -161,8 +151,6 @@ def _environment() -> Iterator[Row]:
 
 def _remote() -> Iterator[Row]:
     def ask() -> str:
-        from opkiln._remote.cache import RemoteCache
-
         settings = read_settings()
         remote = RemoteCache(settings, settings.remote_push, complain=lambda problem: None)
         if settings.remote_push:
@@ -175,9 +163,6 @@ def _remote() -> Iterator[Row]:
 
 
 def _extensions(target: str) -> Iterator[Row]:
-    from opkiln._resolve.conflicts import installed_conflicts
-    from opkiln._resolve.status import status_of
-
     requests = targets.requests_in(target)
     if package := requests[0].package:
         yield from (

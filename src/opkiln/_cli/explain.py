@@ -6,10 +6,12 @@ import argparse
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from opkiln._base.errors import OpkilnError
+from opkiln._base.settings import read_settings
 from opkiln._cli import targets
 from opkiln._cli.output import add_report, report
-from opkiln._errors import OpkilnError
-from opkiln._settings import read_settings
+from opkiln._resolve import reasons
+from opkiln._resolve.status import forecast, status_of
 from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
@@ -32,9 +34,6 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 
 def _explain(request: Request) -> dict[str, Any]:
-    from opkiln._resolve import reasons
-    from opkiln._resolve.status import forecast, status_of
-
     status = status_of(request)
     entry = {
         "name": request.name,
@@ -43,9 +42,9 @@ def _explain(request: Request) -> dict[str, Any]:
         "reasons": status.reasons,
     }
     try:
-        _, job, found = forecast(request, read_settings())[-1]
+        _, target, found = forecast(request, read_settings())[-1]
     except OpkilnError:
-        job = found = None
+        target = found = None
     unbuilt = [
         other.name for other in request.depends if status_of(other).origin not in ("cache", "prebuilt")
     ]
@@ -55,8 +54,8 @@ def _explain(request: Request) -> dict[str, Any]:
     return entry | {
         "library": found and found.library.path,
         "record": found and {key: value for key, value in found.library.record.items() if key != "contents"},
-        "turned_down": [*reasons.why_not_prebuilt(job), *reasons.why_not_cached(job)] if job else [],
-        "changes": reasons.changes_since_last_build(job) if job and not found else [],
+        "turned_down": [*reasons.why_not_prebuilt(target), *reasons.why_not_cached(target)] if target else [],
+        "changes": reasons.changes_since_last_build(target) if target and not found else [],
     }
 
 

@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkiln._errors import DeclarationError, absolute
-from opkiln._frameworks import adapter_for
+from opkiln._base.errors import DeclarationError, absolute
 from opkiln._spec.request import FRAMEWORKS
+from opkiln._target import adapter_for
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands

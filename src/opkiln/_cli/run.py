@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from opkiln._errors import DeclarationError
-from opkiln._host import find_program
+from opkiln._base.errors import DeclarationError
+from opkiln._platform import find_program
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands

@@ -6,9 +6,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from opkiln._errors import DeclarationError
+from opkiln._base.errors import DeclarationError
 from opkiln._spec.request import Request
 from opkiln._spec.toml import FILE_NAME, Declarations, file_in_package
+from opkiln._target.cpu import for_each_level
 
 HELP = "an opkiln.toml, its folder, the root of its project, or an installed package"
 
@@ -19,14 +20,12 @@ def requests_in(target: str, names: Sequence[str] = ()) -> list[Request]:
 
 
 def at_each_cpu_level(requests: Sequence[Request]) -> list[Request]:
-    """Each once for every level that it, or what it depends on, has for this kind of machine."""
-    from opkiln._job.cpu import for_each_level
-
+    """Returns each request once for every CPU level that it, or what it depends on, has for this kind of machine."""
     return [variant for request in requests for variant in for_each_level(request)]
 
 
 def title_of(request: Request) -> str:
-    return f"{request.name} ({request.as_for_cpu})" if request.as_for_cpu else request.name
+    return f"{request.name} ({request.audience.cpu_level})" if request.audience.cpu_level else request.name
 
 
 def _file_of(target: str) -> str:

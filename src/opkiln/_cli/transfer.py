@@ -8,13 +8,16 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from opkiln._cache import upkeep
+from opkiln._base.errors import OpkilnError, UnavailableError
+from opkiln._base.settings import Settings, read_settings
+from opkiln._cache import pruning
 from opkiln._cache.location import readable_stores, writable_store
-from opkiln._cache.store import Result, Store
+from opkiln._cache.store import Store
 from opkiln._cli import targets
 from opkiln._cli.output import add_report, report, table
-from opkiln._errors import OpkilnError, UnavailableError
-from opkiln._settings import Settings, read_settings
+from opkiln._formats import Result
+from opkiln._remote.cache import RemoteCache
+from opkiln._resolve.many import and_all_they_need, resolve_many
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands
@@ -34,8 +37,6 @@ def add_to(actions: Commands) -> None:
 
 
 def _push(arguments: argparse.Namespace) -> int:
-    from opkiln._remote.cache import RemoteCache
-
     settings, problems = read_settings(), list[str]()
     remote = RemoteCache(settings, writes=True, complain=problems.append)
     remote.require_writing()
@@ -59,8 +60,6 @@ def _push(arguments: argparse.Namespace) -> int:
 
 
 def _pull(arguments: argparse.Namespace) -> int:
-    from opkiln._remote.cache import RemoteCache
-
     settings, problems = read_settings()._replace(remote_push=False), list[str]()
     remote = RemoteCache(settings, writes=False, complain=problems.append)
     store = writable_store(settings.cache_dir)
@@ -83,13 +82,11 @@ def _pull(arguments: argparse.Namespace) -> int:
 def _resolved(
     arguments: argparse.Namespace, settings: Settings, problems: list[str], remedy: str
 ) -> list[Resolved]:
-    """The target's libraries and their dependencies, without compiling."""
-    from opkiln._resolve.fanout import resolve_all, with_dependencies
-
+    """Returns the libraries of the command's TARGET and their dependencies, without compiling."""
     found = []
     requests = targets.at_each_cpu_level(targets.requests_in(arguments.target, arguments.names))
     for request, outcome in zip(
-        requests, resolve_all(requests, settings._replace(jit=False), False), strict=True
+        requests, resolve_many(requests, settings._replace(jit=False), False), strict=True
     ):
         if not isinstance(outcome, OpkilnError):
             found.append(outcome)
@@ -100,13 +97,13 @@ def _resolved(
         else:
             problems.append(str(outcome))
     return list(
-        {resolved.library.path: resolved for resolved in reversed(with_dependencies(found))}.values()
+        {resolved.library.path: resolved for resolved in reversed(and_all_they_need(found))}.values()
     )[::-1]
 
 
 def _built_here(store: Store) -> Iterator[tuple[str, Result]]:
-    """Oldest first. What was pulled is left out, so that this machine's key signs only its own work."""
-    for manifest in upkeep.entries(store, ["manifests"]):
+    """Yields each key's libraries, oldest first, without pulled ones: this machine signs only its own work."""
+    for manifest in pruning.entries(store, ["manifests"]):
         key = os.path.basename(manifest.path)
         for result in reversed(list(store.results(key))):
             is_own_library = result["artifact"].startswith("libraries/") and not result["data"].get("pulled")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opkiln._host.elf import Symbol
+from opkiln._platform.binary import Symbol
 
 
 class Binary(NamedTuple):
@@ -20,3 +20,10 @@ class Binary(NamedTuple):
     def c_functions(self) -> list[str]:
         names = {s.name for s in self.dynamic if s.defined and s.function and not s.local}
         return sorted(name for name in names - {"_init", "_fini"} if not name.startswith("_Z"))
+
+    def module_name(self) -> str | None:
+        """Returns the library's name for its Python module, which may differ from the declared one."""
+        names = [
+            s.name.removeprefix("PyInit_") for s in self.dynamic if s.defined and s.name.startswith("PyInit_")
+        ]
+        return self.name if self.name in names else next(iter(names), None)

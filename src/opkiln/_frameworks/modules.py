@@ -7,23 +7,11 @@ import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
 from types import BuiltinFunctionType, ModuleType
-from typing import TYPE_CHECKING
 
-from opkiln._errors import LoadError
-from opkiln._variants import Library
-
-if TYPE_CHECKING:
-    from opkiln._frameworks.binary import Binary
+from opkiln._base.errors import LoadError
+from opkiln._formats import Library
 
 _PREFIX = "opkiln.loaded"
-
-
-def module_name(binary: Binary) -> str | None:
-    """The library's own name for its module, which the source may spell otherwise than the declaration."""
-    names = [
-        s.name.removeprefix("PyInit_") for s in binary.dynamic if s.defined and s.name.startswith("PyInit_")
-    ]
-    return binary.name if binary.name in names else next(iter(names), None)
 
 
 def import_module(library: Library) -> ModuleType:

@@ -15,9 +15,9 @@ class Overlay(NamedTuple):
     folder: str
     unless: str
     """A source with such a name gets the framework's own headers in place of this folder's."""
-    doors: tuple[str, ...] = ()
+    umbrella_headers: tuple[str, ...] = ()
     extras: Mapping[str, tuple[str, ...]] = {}
-    """Pattern: the headers that follow each of `doors` in a source with such a name."""
+    """Pattern: the headers that follow each of `umbrella_headers` in a source with such a name."""
 
 
 class SupportRecipe(NamedTuple):
@@ -29,17 +29,19 @@ class SupportRecipe(NamedTuple):
     """Its header that defines them all."""
     functions: tuple[tuple[str, tuple[str, ...]], ...]
     """Each header, and names in it. None may be worth inlining into an operator's call."""
-    door: str
+    umbrella_header: str
     """The umbrella header that brings the library."""
     used_by: str
     """A pattern for the names of a source that gets the library."""
     configured_by: str
     """A pattern for the macros that could change those functions."""
+    tested_versions: tuple[str, str]
+    """One of its headers, and a pattern that it matches in those versions. No other version is rewritten."""
 
 
 class HeaderRecipe(NamedTuple):
     overlays: tuple[Overlay, ...]
-    doors: Mapping[str, str]
+    umbrella_headers: Mapping[str, str]
     """Each umbrella header that is worth precompiling, and the usual header of equal meaning."""
     namespaces: tuple[str, ...]
     """Those whose names a source may reach without saying so."""

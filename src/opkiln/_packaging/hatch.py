@@ -16,17 +16,17 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.plugin import hookimpl
 
-from opkiln import _host
-from opkiln._errors import DeclarationError, OpkilnError, did_you_mean
-from opkiln._frameworks import adapter_for
+from opkiln import _platform
+from opkiln._base.errors import DeclarationError, OpkilnError, did_you_mean
+from opkiln._base.settings import read_settings
+from opkiln._formats import Record
 from opkiln._packaging.contents import needed_files
 from opkiln._packaging.prebuild import prebuild, still_fitting
 from opkiln._packaging.selection import Selection
 from opkiln._resolve import prebuilt
-from opkiln._settings import read_settings
 from opkiln._spec.request import Request
 from opkiln._spec.toml import FILE_NAME, Declarations
-from opkiln._variants import Record
+from opkiln._target import adapter_for
 
 _OPTIONS = ("gather",)
 _HATCHLINGS_OPTIONS = (
@@ -42,7 +42,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
     _scratch: str | None = None
 
     def dependencies(self) -> list[str]:
-        """Only an isolated build asks for these."""
+        """Returns the frameworks and tools that the wheel's build needs. Only an isolated build asks for them."""
         if self.target_name != "wheel":
             return []
         selection = Selection(self._requests)
@@ -58,7 +58,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
                         f"the installed one, so it builds for the newest. Write {name}==VERSION."
                     )
         if any(request.cmake for request in wanted):
-            requirements += [tool for tool in ("cmake", "ninja") if not _host.find_program(tool)]
+            requirements += [tool for tool in ("cmake", "ninja") if not _platform.find_program(tool)]
         return requirements
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
@@ -80,7 +80,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
 
     @functools.cached_property
     def _included(self) -> dict[str, str]:
-        """Each file's place in the distribution."""
+        """Maps each included file to its place in the distribution."""
         files = self.build_config.builder.recurse_included_files()
         return {os.path.normpath(file.path): file.distribution_path for file in files}
 
@@ -118,7 +118,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
                 )
 
     def _ship(self, request: Request, files: Iterable[str], build_data: dict[str, Any]) -> None:
-        """Adds those that an ignore file or a narrow list would leave out."""
+        """Adds to the distribution those of `files` that an ignore file or a narrow list would leave out."""
         assert request.package
         home, is_wheel = os.path.dirname(request.package.file), self.target_name == "wheel"
         place = (
@@ -178,7 +178,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
 
 def _tag(records: Sequence[Record]) -> str:
     platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-    if {record["python"] for record in records} - {None} != {_host.python_abi()}:
+    if {record["python"] for record in records} - {None} != {_platform.python_abi()}:
         return f"py3-none-{platform}"
     python = f"cp{sys.version_info.major}{sys.version_info.minor}"
     return f"{python}-{python}{sys.abiflags}-{platform}"

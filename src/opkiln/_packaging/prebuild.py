@@ -9,27 +9,26 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from opkiln import _host
+from opkiln import _platform
+from opkiln._base.errors import BuildError, DeclarationError
+from opkiln._base.settings import Settings, read_words
 from opkiln._cache import digest
-from opkiln._cache.anchors import Anchors
-from opkiln._cache.inputs import Checker, Inputs
+from opkiln._cache.inputs import Checker
 from opkiln._cache.location import readable_stores
 from opkiln._cache.observe import no_inputs
-from opkiln._errors import BuildError, DeclarationError
-from opkiln._job import Job, find_sources
-from opkiln._job.cpu import levels_for
+from opkiln._cache.path_map import PathMap
+from opkiln._formats import LABEL_FORMAT, Inputs, Label
 from opkiln._resolve import Resolved, all_of, prebuilt, resolve
-from opkiln._settings import Settings, read_words
-from opkiln._spec.request import Request
+from opkiln._spec.request import Audience, Request
+from opkiln._target import Target, find_sources
+from opkiln._target.cpu import levels_for
 
 
 def prebuild(request: Request, settings: Settings, shipped: Collection[str], into: Path) -> None:
-    """Adds a folder to `into` for each CPU level, and for with and without CUDA where that is optional."""
+    """Builds into `into` a folder for each CPU level, and for with and without CUDA where that is optional."""
     request = _for_wheel(request)
-    levels = levels_for(request, _host.machine()) or [""]
-    has_cpu_part = request.cuda == "optional" and (
-        request.cmake or find_sources(request._replace(cuda="off"))
-    )
+    levels = levels_for(request, _platform.machine()) or [""]
+    has_cpu_part = request.cuda == "optional" and (request.cmake or find_sources(request, with_gpu=False))
     # The CPU part first, so that a failure of the CUDA part does not lose it.
     for cuda in ("off", "optional") if has_cpu_part else (request.cuda,):
         for level in levels:
@@ -37,20 +36,20 @@ def prebuild(request: Request, settings: Settings, shipped: Collection[str], int
             _lay_out(resolve(variant, settings), settings, shipped, into)
 
 
-def still_fitting(request: Request, folder: Path) -> Iterator[tuple[Path, prebuilt.Label]]:
-    """The libraries in `folder` that were built from today's sources and flags, for whichever framework version."""
-    anchors = Anchors({"root": request.root})
+def still_fitting(request: Request, folder: Path) -> Iterator[tuple[Path, Label]]:
+    """Yields the libraries in `folder` that were built from today's sources and flags, for any framework version."""
+    paths = PathMap({"root": request.root})
     for variant in sorted(folder.glob("*")):
         with contextlib.suppress(OSError, ValueError, KeyError):
             label = prebuilt.read_label(str(variant))
             is_whole = digest.of_file(str(variant / label["record"]["file"]))[0] == label["digest"]
-            sources = find_sources(request._replace(cuda="required" if label["record"]["cuda"] else "off"))
+            sources = find_sources(request, with_gpu=bool(label["record"]["cuda"]))
             same = label["declaration"] == prebuilt.declaration_of(request, sources)
             if (
                 is_whole
                 and same
                 and label["flags"] == _flag_variables()
-                and not any(Checker(anchors).changes(label["inputs"]))
+                and not any(Checker(paths).changes(label["inputs"]))
             ):
                 yield variant, label
 
@@ -61,35 +60,35 @@ def _flag_variables() -> str:
 
 def _for_wheel(request: Request) -> Request:
     for dependency in request.with_dependencies()[:-1]:
-        if len(levels_for(dependency, _host.machine())) > 1:
+        if len(levels_for(dependency, _platform.machine())) > 1:
             raise DeclarationError(
                 f"{request.name!r} is linked to one build of {dependency.name!r}, which has several 'cpu_variants'. "
                 "Keep one level there, or choose among them inside that library."
             )
-    return request.replaced_throughout(for_wheel=True)
+    return request.replaced_throughout(audience=Audience(wheel=True))
 
 
 def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], into: Path) -> None:
     library = resolved.library
     record = library.record
-    job = Job(
+    target = Target(
         resolved.request._replace(cuda="required" if record["cuda"] else "off"),
         settings,
         all_of(resolved.dependencies),
     )
-    label: prebuilt.Label = {
-        "format": prebuilt.FORMAT,
+    label: Label = {
+        "format": LABEL_FORMAT,
         "digest": digest.of_file(library.path)[0],
         "identity": library.digest,
         "size": os.path.getsize(library.path),
-        "declaration": prebuilt.declaration_of(job.request, job.sources),
+        "declaration": prebuilt.declaration_of(target.request, target.sources),
         "flags": _flag_variables(),
-        "inputs": _shipped_inputs(job, library.digest, shipped),
+        "inputs": _shipped_inputs(target, library.digest, shipped),
         "record": record,
     }
     # One name for each kind of machine served, so that a newer build replaces an older one.
     parts = [f"{name}{value.lstrip('>=')}" for name, value in record["facts"].items()]
-    parts += job.request.cpu_variants
+    parts += target.request.cpu_variants
     audience = digest.of_value(
         [record["facts"], record["machine"], record["python"], record["cpu"], record["cuda"]]
     )
@@ -102,19 +101,21 @@ def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], i
     (folder / prebuilt.LABEL_FILE).write_text(json.dumps(label, indent=1, sort_keys=True), encoding="utf-8")
 
 
-def _shipped_inputs(job: Job, library_digest: str, shipped: Collection[str]) -> Inputs:
-    """What can be checked where the wheel is installed. Fingerprints would differ from build to build."""
+def _shipped_inputs(target: Target, library_digest: str, shipped: Collection[str]) -> Inputs:
+    """Returns the inputs that can be checked once installed, without fingerprints, which differ with each build."""
     results = (
-        r for store in readable_stores(job.settings.cache_dir) for r in store.matches(job.key, job.anchors)
+        r
+        for store in readable_stores(target.settings.cache_dir)
+        for r in store.matches(target.key, target.paths)
     )
     result = next((result for result in results if result["artifact"].endswith(library_digest)), None)
     if result is None:
-        raise BuildError(f"the sources of {job.request.name!r} changed while it was built. Build again.")
+        raise BuildError(f"the sources of {target.request.name!r} changed while it was built. Build again.")
     read, inputs = result["inputs"], no_inputs()
     folders = {str(parent) for path in shipped for parent in Path(path).parents}
 
     def place(name: str) -> str:
-        return os.path.normpath(job.anchors.concrete(name)) if name.startswith("<root>") else ""
+        return os.path.normpath(target.paths.to_path(name)) if name.startswith("<root>") else ""
 
     files, absent = read["project"]["files"].items(), read["project"]["absent"].items()
     # The hook ships each file that the compiler read, even one that it did not foresee.

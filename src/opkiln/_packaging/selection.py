@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Collection, Sequence
 
-from opkiln._errors import DeclarationError, did_you_mean
-from opkiln._frameworks import adapter_for
+from opkiln._base.errors import DeclarationError, did_you_mean
+from opkiln._base.settings import read
 from opkiln._spec.request import FRAMEWORKS, Request
+from opkiln._target import adapter_for
 
 
 class Selection:
     def __init__(self, requests: Sequence[Request]) -> None:
         self.frameworks = _chosen_frameworks()
         """Each with its version, such as "==2.13.0". None: whichever are installed."""
-        words = [word for word in re.split(r"[\s,]+", os.environ.get("OPKILN_PREBUILD", "")) if word]
+        words = [word for word in re.split(r"[\s,]+", read("OPKILN_PREBUILD")) if word]
         names = [request.name for request in requests]
         self._everything, self.nothing = words == ["all"], words == ["none"]
         self._named = [] if self._everything or self.nothing else words
@@ -31,12 +31,12 @@ class Selection:
         return self.frameworks is None or needed <= self.frameworks.keys()
 
     def insists(self) -> bool:
-        """Whether failing to build a wanted extension fails the wheel."""
+        """Returns whether failing to build a wanted extension fails the wheel."""
         return self._everything or bool(self._named)
 
 
 def _chosen_frameworks() -> dict[str, str] | None:
-    text = os.environ.get("OPKILN_FRAMEWORKS", "").strip()
+    text = read("OPKILN_FRAMEWORKS")
     if text.lower() in ("", "none"):
         return {} if text else None
     spellings = {adapter_for(name).distribution or name: name for name in FRAMEWORKS} | {

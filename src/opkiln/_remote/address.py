@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from opkiln._errors import UnavailableError
+from opkiln._base.errors import UnavailableError
 
 _BUCKETS = ("s3", "gs", "az")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -12,8 +12,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from opkiln._formats import REMOTE_LAYOUT
 from opkiln._remote.address import Address, NoAnswer, Refused, RemoteError
-from opkiln._remote.entries import LAYOUT
 
 _T = TypeVar("_T")
 
@@ -74,7 +74,7 @@ class Bucket:
         self._store: Any = self._call(lambda: _open(obstore.store, address, may_be_exposed, writes))
 
     def get(self, path: str, limit: int) -> Found | None:
-        """For a small object. Raises TooLarge and Refused."""
+        """Reads a small object, or returns None if there is none. Raises TooLarge and Refused."""
 
         def read() -> Found:
             result = self._store.get(path)
@@ -85,7 +85,7 @@ class Bucket:
         return self._unless_absent(read)
 
     def download(self, path: str, limit: int, into: str) -> bool:
-        """False if there is no such object. Raises TooLarge and Refused."""
+        """Saves an object as the file `into`, or returns False if there is none. Raises TooLarge and Refused."""
         result = self._unless_absent(lambda: self._store.get(path))
         if result is None:
             return False
@@ -100,7 +100,7 @@ class Bucket:
         self._call(lambda: self._store.put(path, data), len(data))
 
     def replace(self, path: str, data: bytes, earlier: Found | None) -> bool:
-        """Writes only if the object is still `earlier`, or still absent, as far as the store can check that."""
+        """Writes and returns True if the object is still `earlier`, or absent, as far as the store can check."""
         mode = "create" if earlier is None else "overwrite" if self._is_folder else earlier.version
 
         def write() -> bool:
@@ -149,7 +149,10 @@ class Bucket:
         return self._call(attempt)
 
     def _call(self, action: Callable[[], _T], size: int = 0) -> _T:
-        """In a thread that is left behind if need be: a hung mount or search for credentials heeds no timeout."""
+        """Runs `action` in a thread that is left behind at the deadline.
+
+        A hung mount or search for credentials heeds no timeout.
+        """
         results: list[_T] = []
         errors: list[BaseException] = []
 
@@ -190,7 +193,7 @@ def _open(stores: Any, address: Address, may_be_exposed: bool, writes: bool) -> 
             raise RemoteError("is no folder. Mount it, or correct OPKILN_REMOTE")
         os.makedirs(address.location, exist_ok=True)
         top = Path(address.location)
-        folders = [top, *top.glob(LAYOUT), *top.glob(f"{LAYOUT}/*")]
+        folders = [top, *top.glob(REMOTE_LAYOUT), *top.glob(f"{REMOTE_LAYOUT}/*")]
         if not may_be_exposed and any(os.stat(folder).st_mode & stat.S_IWOTH for folder in folders):
             raise RemoteError(
                 f"can be written by any user, and its code would be run. {advice} run chmod -R o-w on it"
@@ -219,7 +222,7 @@ def _chunks(result: Any, limit: int) -> Iterator[bytes]:
 
 
 def _cause_of(error: BaseException) -> str:
-    """In opkiln's own words, since obstore's quote URLs and the server's answers, and those may hold secrets."""
+    """Words an error's cause anew, since obstore quotes URLs and the server's answers, which may hold secrets."""
     if isinstance(error, RemoteError):
         return str(error)
     text = f"{type(error).__name__} {error}"

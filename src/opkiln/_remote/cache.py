@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
+from opkiln._base.settings import Settings
 from opkiln._cache import digest
 from opkiln._cache.publish import publish, work_folder
-from opkiln._cache.store import RESULTS_PER_KEY, Result, Store
+from opkiln._cache.store import RESULTS_PER_KEY, Store
+from opkiln._formats import Entry, Result
 from opkiln._remote import entries
 from opkiln._remote.address import Refused, RemoteError, parse_address
 from opkiln._remote.bucket import TooLarge
-from opkiln._remote.entries import Entry
 from opkiln._remote.forked import open_bucket
 from opkiln._remote.keys import Keys
-from opkiln._settings import Settings
 
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError)
 """What reading an entry that no opkiln wrote may raise."""
@@ -52,7 +52,7 @@ class RemoteCache:
         return [name for name in names if re.fullmatch(f"[0-9a-f]{{{digest.LENGTH}}}", name)]
 
     def entries_of(self, key: str) -> Iterator[Entry]:
-        """Those that are whole and trusted, newest first."""
+        """Yields the key's entries that are whole and trusted, newest first."""
         try:
             found = self.bucket.get(entries.index_path(key), entries.LARGEST_INDEX)
             lines = entries.read_index(found.data)[:RESULTS_PER_KEY] if found else []
@@ -78,7 +78,7 @@ class RemoteCache:
         )
 
     def pull_all(self, key: str, store: Store) -> Iterator[Result]:
-        """What the store has already stays as it is."""
+        """Pulls the key's entries and yields their results. What the store has already stays as it is."""
         whole = (result for result in store.results(key) if not any(store.damage(result)))
         held = {
             digest.of_value(entries.entry_for(result, store.path(result["artifact"]))): result
@@ -89,7 +89,7 @@ class RemoteCache:
                 yield result
 
     def pull(self, key: str, entry: Entry, store: Store, request: object = None) -> Result | None:
-        """Puts it in the store, if its pack is there and whole."""
+        """Puts an entry's library in the store and returns its result, or None if its pack is gone or damaged."""
         path = entries.pack_path(entry)
         with work_folder(store) as work:
             packed = f"{work}/.pack"
@@ -106,7 +106,7 @@ class RemoteCache:
                 return None
 
     def push(self, key: str, result: Result, store: Store) -> None:
-        """The pack goes first, so that an index never names what is not there."""
+        """Uploads a result's pack and then its index line, so that an index never names what is not there."""
         folder = store.path(result["artifact"])
         entry = entries.entry_for(result, folder)
         if entries.size_of(entry) > entries.LARGEST_LIBRARY:

@@ -11,31 +11,21 @@ import re
 import shutil
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 from opkiln._cache import digest
-from opkiln._cache.inputs import Facts, Inputs
-from opkiln._cache.store import Result
+from opkiln._formats import (
+    REMOTE_LAYOUT,
+    Entry,
+    FileState,
+    Result,
+    read_record,
+)
 from opkiln._remote.keys import Keys
-from opkiln._variants import RECORD_FORMAT, Record
 
-LAYOUT = "v1"
 LARGEST_INDEX = 2**26
 LARGEST_LIBRARY = 2**32
 _BLOCK = 2**20
-# Those of format 1. A field that `Record` gains later is missing from the entries that remotes hold already.
-_REQUIRED_FIELDS = {
-    "format", "name", "file", "framework", "facts", "machine", "python", "glibc", "libstdcxx", "cpu", "cuda",
-    "preloads", "soname", "needs", "companions", "contents",
-}  # fmt: skip
-
-
-class Entry(TypedDict):
-    inputs: Inputs
-    variant: list[str]
-    record: Record
-    files: dict[str, tuple[int, str]]
-    """By name, in the pack's order: size and SHA-256."""
 
 
 class Line(NamedTuple):
@@ -55,11 +45,9 @@ class Line(NamedTuple):
         return keys.accept(self.signer, self.signature, _message(key, self.text))
 
     def entry(self) -> Entry:
-        """Raises ValueError, KeyError or TypeError for one that no opkiln wrote."""
+        """Parses and checks the entry. Raises ValueError, KeyError or TypeError for one that no opkiln wrote."""
         entry: Entry = json.loads(self.text)
-        record, files = entry["record"], entry["files"]
-        if not 1 <= record["format"] <= RECORD_FORMAT or _REQUIRED_FIELDS - record.keys():
-            raise ValueError("its record is of an unknown format")
+        record, files = read_record(entry["record"]), entry["files"]
         if not all(re.fullmatch(r"[^./\0][^/\0]*", name) for name in files):
             raise ValueError("it names a file outside its own folder")
         if not {record["file"], *record["companions"]} <= files.keys():
@@ -70,11 +58,11 @@ class Line(NamedTuple):
 
 
 def index_path(key: str) -> str:
-    return f"{LAYOUT}/indexes/{key}"
+    return f"{REMOTE_LAYOUT}/indexes/{key}"
 
 
 def pack_path(entry: Entry) -> str:
-    return f"{LAYOUT}/packs/{digest.of_value(entry['files'])}"
+    return f"{REMOTE_LAYOUT}/packs/{digest.of_value(entry['files'])}"
 
 
 def size_of(entry: Entry) -> int:
@@ -82,9 +70,9 @@ def size_of(entry: Entry) -> int:
 
 
 def entry_for(result: Result, folder: str) -> Entry:
-    """Without the request, which may hold private defines, and without this machine's stat fingerprints."""
+    """Makes a result's entry, without stat fingerprints and without the request, which may hold private defines."""
 
-    def portable(facts: Facts) -> Facts:
+    def portable(facts: FileState) -> FileState:
         files, absent = (
             {name: [known[0], None] for name, known in part.items()}
             for part in (facts["files"], facts["absent"])
@@ -116,7 +104,7 @@ def write_index(lines: Sequence[Line]) -> bytes:
 
 
 def read_index(data: bytes) -> list[Line]:
-    """Raises ValueError."""
+    """Returns the lines of a compressed index. Raises ValueError if it is not one."""
     text = _read(gzip.GzipFile(fileobj=io.BytesIO(data)), LARGEST_INDEX + 1)
     rows = [row.split(" ", len(Line._fields) - 1) for row in text.decode().splitlines()]
     if len(text) > LARGEST_INDEX or not rows or any(len(row) != len(Line._fields) for row in rows):
@@ -134,7 +122,10 @@ def pack(entry: Entry, folder: str) -> bytes:
 
 
 def unpack(files: Mapping[str, tuple[int, str]], packed: str, folder: str) -> list[str]:
-    """A pack has neither names nor sizes of its own, so it gives just what its entry states. Raises ValueError."""
+    """Writes a pack's files into `folder` and returns their paths. Raises ValueError if it is damaged.
+
+    A pack has neither names nor sizes of its own, so it gives just what its entry states.
+    """
     with gzip.GzipFile(packed) as source:
         for name, (size, wanted) in files.items():
             content = hashlib.sha256()
@@ -156,5 +147,5 @@ def _read(source: gzip.GzipFile, size: int) -> bytes:
 
 
 def _message(key: str, text: str) -> bytes:
-    """With the key inside, an entry is good only for the request that it was made for."""
-    return f"opkiln remote {LAYOUT}\n{key}\n{text}".encode()
+    """Returns the bytes to checksum and sign. They hold the key, so that an entry serves only its own request."""
+    return f"opkiln remote {REMOTE_LAYOUT}\n{key}\n{text}".encode()

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, cast
 
-from opkiln._host import processes
-from opkiln._host.python import module_command
+from opkiln._platform import processes
+from opkiln._platform.python import module_command
 from opkiln._remote.address import Address, RemoteError
 from opkiln._remote.bucket import Bucket, TooLarge
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from opkiln._base.settings import Settings
 from opkiln._remote.address import RemoteError
-from opkiln._settings import Settings
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -42,7 +42,7 @@ class Keys:
 
     @property
     def signer(self) -> str:
-        """The public key of this process's signatures; "-" without one."""
+        """Returns the public key of this process's signatures, or "-" if it has none."""
         return self._private.public_key().public_bytes_raw().hex() if self._private else "-"
 
     def sign(self, message: bytes) -> str:

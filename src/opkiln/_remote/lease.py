@@ -1,4 +1,4 @@
-"""Elects one builder in a fleet, by creating an object that must not exist yet. It only saves work.
+"""Chooses one builder in a fleet, by creating an object that must not exist yet. It only saves work.
 
 The holder rewrites its lease while it lives, and deletes it when it is done or has failed. A lease that stops
 changing is passed over by creating the next of its series, so no clock is shared and nothing is overwritten.
@@ -15,9 +15,9 @@ import time
 from collections.abc import Callable
 from typing import Literal, Self
 
+from opkiln._formats import REMOTE_LAYOUT
 from opkiln._remote.address import Refused, RemoteError
 from opkiln._remote.bucket import Bucket, Found, TooLarge, start_thread
-from opkiln._remote.entries import LAYOUT
 
 HEARTBEAT_SECONDS = 5.0
 PATIENCE_SECONDS = 30.0
@@ -59,7 +59,7 @@ class Lease:
                 self._bucket.delete(self._path(generation))
 
     def abandon(self) -> None:
-        """For when the remote has stopped answering."""
+        """Stops the heartbeat and leaves the lease in place, for when the remote has stopped answering."""
         self._done.set()
         self._heart = None
 
@@ -70,7 +70,7 @@ class Lease:
         return True
 
     def wait(self, waiting_for: Callable[[str], None], expects_successor: bool) -> Outcome:
-        """After "dead", `acquire` and `wait` are about the next lease of the series."""
+        """Waits for the holder and returns the outcome. After "dead", it moves on to the series' next lease."""
         last, heard = None, time.monotonic()
         while (waited := time.monotonic() - self._started) < LONGEST_WAIT_SECONDS:
             try:
@@ -112,4 +112,4 @@ class Lease:
                 self._bucket.put(self._path(self._generation), f"{count} {self._token}".encode())
 
     def _path(self, generation: int) -> str:
-        return f"{LAYOUT}/leases/{self._name}.{generation}"
+        return f"{REMOTE_LAYOUT}/leases/{self._name}.{generation}"

@@ -1,18 +1,23 @@
-"""Finds a request's library: prebuilt in its package, else in the cache, else in the remote one, else built."""
+"""Finds a request's library, in four steps: prebuilt, the cache, the remote cache, a build."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from opkiln._frameworks.base import Framework
-from opkiln._graph import walk
-from opkiln._job import Dependency, Job
-from opkiln._log import detail
-from opkiln._records import NamedTuple
-from opkiln._resolve.lookup import best, cached
-from opkiln._settings import Settings
+from opkiln._base.graph import walk
+from opkiln._base.log import detail
+from opkiln._base.namedtuple import NamedTuple
+from opkiln._base.settings import Settings
+from opkiln._cache.store import Store
+from opkiln._formats import Built, Library
+from opkiln._frameworks import Framework
+from opkiln._resolve.lookup import cached
 from opkiln._spec.request import Request
-from opkiln._variants import Library
+from opkiln._target import Dependency, Target
+
+if TYPE_CHECKING:
+    from opkiln._cache.locks import BuildLock
 
 
 class Resolved(NamedTuple):
@@ -29,6 +34,7 @@ Known = dict[int, Resolved]
 def resolve(
     request: Request, settings: Settings, force: bool = False, known: Known | None = None
 ) -> Resolved:
+    """Resolves all that the request depends on, and then the request itself."""
     known = {} if known is None else known
     for each in request.with_dependencies():
         if id(each) not in known:
@@ -41,42 +47,64 @@ def _resolve_one(
     request: Request, settings: Settings, dependencies: Sequence[Resolved], force: bool
 ) -> Resolved:
     if request.library:
-        from opkiln._resolve.foreign import examine
+        from opkiln._resolve.external import examine
 
         return Resolved(request, *examine(request))
-    job, library = locate(request, settings, dependencies)
+    target, library = locate(request, settings, dependencies)
     if library and not force:
         detail(f"{request.name}: using {library.path}", settings.verbose)
     else:
-        from opkiln._resolve.election import fetch_or_build
+        from opkiln._resolve.build_once import build_once
 
-        library = fetch_or_build(job, force)
-    return Resolved(request, library, job.framework, dependencies)
+        library = build_once(target, force, _fetch_or_build)
+    return Resolved(request, library, target.framework, dependencies)
+
+
+def _at_hand(target: Target, use: bool) -> Library | None:
+    if target.request.package:
+        from opkiln._resolve.prebuilt import shipped
+
+        if library := shipped(target):  # 1. prebuilt in the package
+            return library
+    return cached(target, use)  # 2. the cache
+
+
+def _fetch_or_build(target: Target, store: Store, force: bool, lock: BuildLock) -> Built:
+    """Fetches the library from the remote cache, or builds it. One process per machine runs this; the others wait."""
+    from opkiln._resolve.building import build
+
+    if not target.settings.remote:
+        return build(target, store, force, lock, ())
+    from opkiln._resolve.remote import Remote
+
+    remote = Remote(target, store)
+    with remote.fetch_or_take_turn(force, may_wait=not lock.is_nested) as library:
+        if library:  # 3. the remote cache
+            return Built(library, current=True)
+        built = build(target, store, force, lock, remote.reasons)  # 4. a build
+        if built.current:
+            remote.push(built.library)
+        return built
 
 
 def locate(
     request: Request, settings: Settings, dependencies: Sequence[Resolved], use: bool = True
-) -> tuple[Job, Library | None]:
-    """The job, and its library if there is one. Starts no process, and with `use=False` neither writes nor fetches."""
+) -> tuple[Target, Library | None]:
+    """Returns the target, and its library if one is at hand. With `use=False` it neither writes nor fetches."""
 
-    def attempt(cuda: str | None) -> tuple[Job, Library | None]:
-        job = Job(request._replace(cuda=cuda), settings, all_of(dependencies))
-        if request.package and not request.for_wheel:
-            from opkiln._resolve.prebuilt import candidates
-
-            if library := best(job, (found for found, reasons in candidates(job) if found and not reasons)):
-                return job, library
-        return job, cached(job, use)
+    def attempt(with_gpu: bool | None) -> tuple[Target, Library | None]:
+        target = Target(request, settings, all_of(dependencies), with_gpu)
+        return target, _at_hand(target, use)
 
     if request.cuda != "optional":
-        return attempt(request.cuda)
-    from opkiln._resolve.optional_cuda import choose
+        return attempt(None)
+    from opkiln._resolve.optional_gpu import choose
 
     return choose(attempt, settings, may_fetch=use)
 
 
 def all_of(dependencies: Sequence[Resolved]) -> list[Dependency]:
-    """With the indirect ones, each once."""
+    """Returns these dependencies and the indirect ones, each once."""
     every = walk(dependencies, lambda resolved: resolved.dependencies, needed_first=False)
     found = (Dependency(resolved.request, resolved.library) for resolved in every)
     return list({dependency.library.digest: dependency for dependency in found}.values())

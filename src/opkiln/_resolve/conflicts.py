@@ -6,12 +6,12 @@ import shlex
 import sys
 from importlib import metadata
 
-from opkiln._errors import LoadError
+from opkiln._base.errors import LoadError
 from opkiln._spec.request import Package
 
 
 def installed_conflicts(package: Package) -> list[str]:
-    """A sentence for each, with the command that removes it."""
+    """Returns a sentence for each conflicting distribution that is installed, with the command that removes it."""
     python, found = shlex.quote(sys.executable), []
     for name in package.conflicts:
         for distribution in metadata.distributions(name=name):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opkiln._errors import OpkilnError, UnavailableError
-from opkiln._job import Job
+from opkiln._base.errors import OpkilnError, UnavailableError
+from opkiln._base.settings import Settings, read_settings
 from opkiln._resolve import Resolved, locate, resolve
-from opkiln._settings import Settings, read_settings
+from opkiln._resolve.building import require_compiling
+from opkiln._resolve.verdict import TO_LOAD, judge
 from opkiln._spec.request import Request
-from opkiln._variants import host_for, objections
+from opkiln._target import Target
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Status:
 
 class Forecast(NamedTuple):
     request: Request
-    job: Job | None
+    target: Target | None
     """None for a library that is built elsewhere."""
     found: Resolved | None
     """None if it would be built."""
@@ -52,28 +52,23 @@ def forecast(request: Request, settings: Settings) -> list[Forecast]:
     known: dict[int, Forecast] = {}
     for each in request.with_dependencies():
         dependencies = [found for other in each.depends if (found := known[id(other)].found)]
-        job, library = locate(each, settings, dependencies, use=False)
+        target, library = locate(each, settings, dependencies, use=False)
         is_ready = len(dependencies) == len(each.depends)
-        found = Resolved(each, library, job.framework, dependencies) if library and is_ready else None
-        known[id(each)] = Forecast(each, job, found)
+        found = Resolved(each, library, target.framework, dependencies) if library and is_ready else None
+        known[id(each)] = Forecast(each, target, found)
     return list(known.values())
 
 
 def _require_available(expected: Forecast) -> None:
-    request, job, found = expected
+    request, target, found = expected
     if request.package and request.package.conflicts:
         from opkiln._resolve.conflicts import require_no_conflicts
 
         require_no_conflicts(request.name, request.package)
     if found:
-        record = found.library.record
-        if reasons := objections(record, host_for(record, found.framework.facts)):
+        if reasons := judge(found.library.record, TO_LOAD, found.framework.facts):
             raise UnavailableError(f"the library of extension {request.name!r} {'; '.join(reasons)}.")
-    elif job:
-        from opkiln._resolve.election import require_compiling
-
-        require_compiling(job)
-        if job.cuda and job.cuda.listed:
-            from opkiln._toolchain.nvcc import offer_of
-
-            job.cuda.codes_to_build(*offer_of(job.cuda.command, "/", os.environ))
+    elif target:
+        require_compiling(target)
+        if target.gpu:
+            target.gpu.require_architectures()

@@ -6,13 +6,22 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from opkiln._errors import DeclarationError, absolute, did_you_mean
-from opkiln._graph import walk
+from opkiln._base.errors import DeclarationError, absolute, did_you_mean
+from opkiln._base.graph import walk
+from opkiln._base.namedtuple import NamedTuple
 from opkiln._spec.request import FRAMEWORKS, LANGUAGES, CMakeProject, Request
 
 MOST_DEPTH = 100
 """Of a chain of `depends`."""
 _SHOWN_WHOLE = ("str", "int", "float", "bool", "NoneType", "PosixPath")
+
+
+class Field(NamedTuple):
+    """A row of the table, from which `make docs` writes the reference and the schema of opkiln.toml."""
+
+    convert: Callable[[object], Any]
+    json_schema: Mapping[str, object]
+    meaning: str
 
 
 class FieldError(ValueError):
@@ -26,7 +35,7 @@ def declare(
     inline: Mapping[str, str] = {},
     also_known: tuple[str, ...] = (),
 ) -> Request:
-    """`root` is the folder of the declaring file."""
+    """Checks the fields and returns their request. `root` is the folder of the declaring file."""
     if not is_identifier(name):
         raise DeclarationError(
             f"{name!r} cannot name an extension: the name becomes part of C symbols. "
@@ -38,10 +47,10 @@ def declare(
         hint = " It belongs at the top of opkiln.toml." if key in ("conflicts", "format") else hint
         problems.append(f"unknown field {key!r}.{hint}")
     values: dict[str, Any] = {}
-    for key, convert in FIELDS.items():
+    for key, field in FIELDS.items():
         if fields.get(key) is not None:
             try:
-                values[key] = convert(fields[key])
+                values[key] = field.convert(fields[key])
             except FieldError as error:
                 problems.append(f"field {key!r} {error}")
             except (TypeError, ValueError, RecursionError):  # such as a number too long to write out
@@ -61,7 +70,7 @@ def declare(
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings are merged at every depth; other values are replaced."""
+    """Returns `base` with `changes` applied. Mappings are merged at every depth; other values are replaced."""
     result = dict(base)
     for key, value in changes.items():
         both_mappings = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
@@ -70,7 +79,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def fields_of(request: Request) -> dict[str, Any]:
-    """The fields that declare `request` again."""
+    """Returns the fields that declare `request` again."""
     fields = {key: getattr(request, key) for key in FIELDS} | {"defines": dict(request.defines)}
     if request.cmake:
         fields["cmake"] = request.cmake._asdict() | {"options": dict(request.cmake.options)}
@@ -78,7 +87,7 @@ def fields_of(request: Request) -> dict[str, Any]:
 
 
 def is_shown_whole(value: object) -> bool:
-    """Whether its repr tells it from every other value. That of a generator or of an Extension does not."""
+    """Tells whether a value's repr sets it apart from all others. That of a generator or an Extension does not."""
     if type(value) is dict:
         return all(map(is_shown_whole, value.items()))
     if type(value) is list or type(value) is tuple:
@@ -226,7 +235,7 @@ def _cuda_archs(value: object) -> tuple[str, ...]:
     )
     if not items:
         return ()
-    from opkiln._spec.targets import gpu_codes
+    from opkiln._spec.architectures import gpu_codes
 
     try:
         return gpu_codes(map(str, items))
@@ -237,7 +246,7 @@ def _cuda_archs(value: object) -> tuple[str, ...]:
 def _cpu_variants(value: object) -> tuple[str, ...]:
     if isinstance(value, str | list | tuple) and not value:
         return ()
-    from opkiln._spec.targets import CPU_LEVELS
+    from opkiln._spec.architectures import CPU_LEVELS
 
     return _list_of(_one_of(*CPU_LEVELS))(value)
 
@@ -277,24 +286,80 @@ def _cmake(value: object) -> CMakeProject:
     )
 
 
-FIELDS: dict[str, Callable[[object], Any]] = {
-    "sources": _sources,
-    "framework": _one_of(*FRAMEWORKS),
-    "root": _path,
-    "include_dirs": _list_of(_path),
-    "defines": _defines,
-    "cflags": _list_of(_flag),
-    "cxxflags": _list_of(_flag),
-    "cudaflags": _list_of(_text),
-    "ldflags": _list_of(_text),
-    "libraries": _list_of(_library),
-    "library_dirs": _list_of(_path),
-    "openmp": _switch,
-    "cuda": _one_of("required", "optional", "off"),
-    "cuda_archs": _cuda_archs,
-    "cpu_variants": _cpu_variants,
-    "cmake": _cmake,
-    "library": _path,
-    "depends": _depends,
-    "public_headers": _list_of(_path),
+_CUDA_MODES = ("required", "optional", "off")
+_STRING = {"type": "string"}
+_STRINGS = {"type": "array", "items": _STRING}
+_SCALARS = {"type": "object", "additionalProperties": {"type": ["string", "number", "boolean"]}}
+FIELDS = {
+    "framework": Field(
+        _one_of(*FRAMEWORKS),
+        {"enum": FRAMEWORKS},
+        'Required: `"torch"`, `"jax"`, `"paddle"`, [`"portable"`](portable.md) or `"ctypes"`.',
+    ),
+    "sources": Field(
+        _sources,
+        {"anyOf": [_STRING, _STRINGS]},
+        "Paths or globs (`**` too) of C (`.c`), C++ (`.cc`, `.cpp`, `.cxx`, `.c++`, `.cp`, `.C`, `.CC`, "
+        "`.CPP`, `.CXX`), CUDA (`.cu`) and assembly (`.S`, `.sx`, `.s`) files. A glob takes assembly only "
+        "if it ends in that suffix, and warns of a source that it leaves out. One that matches nothing "
+        "is an error.",
+    ),
+    "root": Field(
+        _path,
+        _STRING,
+        "Where relative paths start, in flags too. The default is the folder of the declaring file, or "
+        "the working directory where there is none.",
+    ),
+    "include_dirs": Field(_list_of(_path), _STRINGS, "Folders of headers."),
+    "defines": Field(
+        _defines,
+        _SCALARS,
+        "A mapping. `True` is 1, `False` is 0, `None` is a bare `-DNAME`, and a string is the macro's "
+        'text: `{"LABEL": \'"a b"\'}`.',
+    ),
+    "cflags": Field(
+        _list_of(_flag), _STRINGS, "For C and C++. They follow the default `-O3`, so they win over it."
+    ),
+    "cxxflags": Field(
+        _list_of(_flag),
+        _STRINGS,
+        "For C++ alone. The default standard is C++20 for torch 2.12+, C++17 for the other frameworks, "
+        "and the compiler's own for ctypes.",
+    ),
+    "cudaflags": Field(_list_of(_text), _STRINGS, "For the CUDA compiler."),
+    "ldflags": Field(_list_of(_text), _STRINGS, "For the linker, as the compiler takes them."),
+    "libraries": Field(_list_of(_library), _STRINGS, "Names as for `-l`."),
+    "library_dirs": Field(_list_of(_path), _STRINGS, "Searched when linking, and when loading."),
+    "openmp": Field(
+        _switch,
+        {"type": "boolean"},
+        "`True` compiles and links with `-fopenmp`. Without it `at::parallel_for` is serial.",
+    ),
+    "cuda": Field(
+        _one_of(*_CUDA_MODES),
+        {"enum": _CUDA_MODES},
+        '`"required"` (the default with `.cu` sources), `"optional"` or `"off"`. See [CUDA](cuda.md).',
+    ),
+    "cuda_archs": Field(
+        _cuda_archs,
+        {"type": ["string", "number", "array"], "items": {"type": ["string", "number"]}},
+        "[GPU architectures](cuda.md#architectures).",
+    ),
+    "cpu_variants": Field(_cpu_variants, _STRINGS, "[CPU levels](cuda.md#cpu-levels)."),
+    "cmake": Field(
+        _cmake,
+        {"type": "object", "properties": {"source_dir": _STRING, "target": _STRING, "options": _SCALARS}},
+        'In place of `sources`: `{"source_dir": ..., "target": ..., "options": {...}}`. See '
+        "[CMake](cmake.md).",
+    ),
+    "library": Field(
+        _path,
+        _STRING,
+        "In place of `sources`: the path of a [library built "
+        "elsewhere](frameworks.md#a-library-built-elsewhere).",
+    ),
+    "depends": Field(_depends, _STRINGS, "Extensions (in toml, names) that this one [links to](depends.md)."),
+    "public_headers": Field(
+        _list_of(_path), _STRINGS, "Paths or globs of the headers that it offers to others."
+    ),
 }

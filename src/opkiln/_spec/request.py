@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from opkiln._graph import walk
-from opkiln._records import NamedTuple
+from opkiln._base.graph import walk
+from opkiln._base.namedtuple import NamedTuple
 
 FRAMEWORKS = ("torch", "jax", "paddle", "portable", "ctypes")
 ASSEMBLY = {".S": "assembler-with-cpp", ".sx": "assembler-with-cpp", ".s": "assembler"}
@@ -32,8 +32,34 @@ class Package(NamedTuple):
     conflicts: tuple[str, ...] = ()
 
 
-class Request(NamedTuple):
-    """What to build. Relative paths start at `root`."""
+class Style(NamedTuple):
+    """How `opkiln.compat` departs from opkiln's way of building, to match a framework's own builder."""
+
+    opkiln_defaults: bool = True
+    """False leaves out -O3, globs and run paths."""
+    c_as_cxx: bool = False
+    executable: bool = False
+    links_framework: bool = True
+    device_link_flags: tuple[str, ...] = ()
+    last_ldflags: tuple[str, ...] = ()
+    """They follow the libraries."""
+    framework_cudaflags: tuple[str, ...] | None = None
+    """In place of the framework's usual flags for GPU sources."""
+    gpu_compiler: tuple[str, ...] = ()
+    """The variable that names it, and its command, where the program has chosen one."""
+
+
+class Audience(NamedTuple):
+    """The machines that a library is for, where that is not this one."""
+
+    wheel: bool = False
+    """It will run on other machines, from a folder that is not known yet."""
+    cpu_level: str | None = None
+    """Choose among `cpu_variants` as a CPU of this level would."""
+
+
+class _Fields(NamedTuple):
+    """Pickles hold these by position, so a new one goes last and has a default."""
 
     name: str
     framework: str
@@ -63,24 +89,23 @@ class Request(NamedTuple):
     package: Package | None = None
     family: str | None = None
     """For a sibling with public headers, the name that its export macro has."""
-    tuned: bool = True
-    """False keeps the defaults of the framework's own builder: no -O3, no globs, no run paths."""
-    c_as_cxx: bool = False
-    executable: bool = False
-    links_framework: bool = True
-    device_link_flags: tuple[str, ...] = ()
-    for_wheel: bool = False
-    """It will run on other machines, from a folder that is not known yet."""
-    as_for_cpu: str | None = None
-    """A CPU level: choose among `cpu_variants` as a CPU of that level would."""
+    style: Style = Style()
+    audience: Audience = Audience()
 
-    # Pickles hold the fields by position, so a new one goes last. It has a default, at which no key counts it.
-    last_ldflags: tuple[str, ...] = ()
-    """They follow the libraries."""
-    framework_cudaflags: tuple[str, ...] | None = None
-    """In place of the framework's usual flags for nvcc."""
-    nvcc: tuple[str, ...] = ()
-    """The variable that names it, and its words, where the program has chosen one."""
+
+class Request(_Fields):
+    """What to build, as it was declared. Relative paths start at `root`."""
+
+    __slots__ = ()
+
+    def __new__(cls, *values: Any, **named: Any) -> Request:
+        # A pickle of the first release has seven flags in place of `style` and `audience`, all at their defaults.
+        if values[23:] == (True, False, False, True, (), False, None):
+            values = values[:23]
+        return super().__new__(cls, *values, **named)
+
+    def with_style(self, **changes: Any) -> Request:
+        return self._replace(style=self.style._replace(**changes))
 
     def with_dependencies(self) -> list[Request]:
         """Returns all that it depends on, each once and after its own dependencies, and last itself."""
@@ -109,4 +134,4 @@ class Request(NamedTuple):
 
     def language(self, source: str) -> str:
         language = LANGUAGES.get(os.path.splitext(source)[1], "c++")
-        return "c++" if language == "c" and self.c_as_cxx else language
+        return "c++" if language == "c" and self.style.c_as_cxx else language

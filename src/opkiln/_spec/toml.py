@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
-from opkiln._errors import DeclarationError, absolute, did_you_mean
+from opkiln._base.errors import DeclarationError, absolute, did_you_mean
 from opkiln._spec import fields
 from opkiln._spec.request import Package, Request
 
@@ -126,14 +127,12 @@ class Declarations:
 
 
 def file_in_package(package: str) -> str:
-    """`package` may also be a module inside one, so that `__name__` serves anywhere."""
+    """Returns the path of a package's opkiln.toml. A module inside it will do, so that `__name__` serves anywhere."""
     if not isinstance(package, str):
         raise DeclarationError(f"from_package needs a package's name, such as __name__, not {package!r}.")
     module = sys.modules.get(package)
     folders, origin = getattr(module, "__path__", None), getattr(module, "__file__", None)
     if module is None:
-        import importlib.util
-
         try:
             spec = importlib.util.find_spec(package)
         except (ImportError, ValueError, AttributeError):

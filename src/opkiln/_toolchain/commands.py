@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from opkiln._errors import UnavailableError
-from opkiln._host import find_program
-from opkiln._records import NamedTuple
-from opkiln._settings import read_launcher, read_words
+from opkiln._base.errors import UnavailableError
+from opkiln._base.namedtuple import NamedTuple
+from opkiln._base.settings import read, read_words
+from opkiln._platform import find_program
 
 VARIABLES = {"c": "CC", "c++": "CXX"}
 FLAG_VARIABLES = ("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS")
@@ -33,7 +33,7 @@ class Command(NamedTuple):
     """Why it cannot be used, if that takes more explaining than that it is missing."""
 
     def require(self) -> list[str]:
-        """The compiler's own words, without the launcher."""
+        """Returns the compiler and its arguments, without the launcher. Raises if it cannot be used."""
         if self.obstacle:
             raise UnavailableError(self.obstacle)
         if self.program is None and self.asked:
@@ -60,7 +60,7 @@ def command_for(language: str) -> Command:
 
 
 def words_of(variable: str) -> tuple[tuple[str, ...], list[str]]:
-    """The launcher, and the compiler with its arguments."""
+    """Returns the launcher, and the compiler with its arguments, that an environment variable names."""
     whole = os.environ.get(variable, "")
     # A path with spaces in it is seldom quoted.
     words = [whole] if "/" in whole and os.path.isfile(whole) else read_words(variable)
@@ -71,7 +71,7 @@ def split_launcher(command: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
     launcher, words = [], list(command)
     while len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS:
         launcher.append(words.pop(0))
-    return read_launcher() or tuple(launcher), words
+    return tuple(read("OPKILN_LAUNCHER")) or tuple(launcher), words
 
 
 def child_environment(cwd: str, scratch: str) -> dict[str, str]:

@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opkiln._errors import BuildError, UnavailableError
-from opkiln._host import cpu, find_program, processes
+from opkiln._base.errors import BuildError, UnavailableError
+from opkiln._platform import cpu, find_program, processes
 from opkiln._toolchain.commands import USUAL, Command
 
 PROBE_SECONDS = 120
@@ -18,11 +18,11 @@ PROBE_SECONDS = 120
 
 class Compiler(NamedTuple):
     launcher: tuple[str, ...]
-    words: tuple[str, ...]
+    argv: tuple[str, ...]
     family: str
     version: str
     drivers: dict[str, str]
-    """The command, and the real compiler behind a wrapper: anchored name and path."""
+    """The command, and the real compiler behind a wrapper: by name with placeholders."""
     tools: dict[str, str]
     """The programs that the driver starts to compile."""
     tool_dirs: tuple[str, ...]
@@ -32,12 +32,12 @@ class Compiler(NamedTuple):
     macros: str
     cpu: tuple[str, ...]
     host_family: str
-    """Its own family, or for nvcc that of its host compiler."""
+    """Its own family, or for a GPU compiler that of its host compiler."""
     omits_system_headers: bool
     """Whether a -MMD, in a response file or a wrapper, cuts its list of headers short."""
 
     def listing_flags(self, rule: str) -> list[str]:
-        """Returns the flags that overrule such a -MMD."""
+        """Returns the flags that overrule a -MMD in a response file or a wrapper."""
         if not self.omits_system_headers:
             return []
         if self.family == "clang":
@@ -51,6 +51,7 @@ class Compiler(NamedTuple):
 def probe(
     command: Command, language: str, flags: Sequence[str], cwd: str, environment: Mapping[str, str]
 ) -> Compiler:
+    """Preprocesses an empty file with these flags, and returns what the compiler tells of itself."""
     words = command.require()
     for launcher in command.launcher[:1]:
         if not find_program(launcher):
@@ -86,7 +87,7 @@ def probe(
             _note_lookup(drivers, command.variable, path, words[0], f"clang-{major}", f"clang++-{major}")
     return Compiler(
         launcher=command.launcher,
-        words=tuple(words),
+        argv=tuple(words),
         family=family,
         host_family=family,
         version=version[1] if family == "clang" else f"gcc {version[1]}",
@@ -123,7 +124,7 @@ def run_probe(argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> 
 
 
 def _note_lookup(drivers: dict[str, str], variable: str, real: str, wrapper: str, *aliases: str) -> None:
-    """A wrapper may find the real compiler on the PATH, and then find another after the PATH changes."""
+    """Adds to `drivers` each name by which a wrapper may find the real compiler on the PATH, which can change."""
     if os.path.samefile(real, wrapper):
         return
     for name in dict.fromkeys(

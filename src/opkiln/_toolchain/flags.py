@@ -24,7 +24,7 @@ _NAMES_NO_INPUT = ("-D", "-U", "-MF", "-Wl,-Map", "-Wl,--Map", "-Wl,--dependency
 
 
 def split_options(flags: Iterable[str], options: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """`-Ix` and `-I x` alike give ("-I", "x"). Any other flag gives ("", flag)."""
+    """Yields ("-I", "x") for `-Ix` and `-I x` alike, and ("", flag) for a flag that is none of `options`."""
     remaining = iter(flags)
     for flag in remaining:
         option = next((option for option in options if flag.startswith(option)), "")
@@ -72,7 +72,7 @@ def with_paths_mapped(flags: Iterable[str], mapping: Callable[[str], str]) -> li
 
 
 def named_files(flags: Iterable[str], cwd: str) -> list[str]:
-    """Response files, version scripts, plugins, profiles: inputs that no dependency file lists."""
+    """Returns the files that flags name and no depfile lists: response files, version scripts, plugins, profiles."""
     files: list[str] = []
     pending = list(flags)
     while pending:
@@ -89,7 +89,7 @@ def named_files(flags: Iterable[str], cwd: str) -> list[str]:
 
 
 def words_in_response_file(path: str) -> list[str]:
-    """Quotes and backslashes keep a word together, as gcc has it."""
+    """Returns a response file's words. Quotes and backslashes keep a word together, as in gcc."""
     import shlex
 
     with open(path, "rb") as file:
@@ -119,7 +119,7 @@ def with_responses(flags: Iterable[str], cwd: str, reading: tuple[str, ...] = ()
 
 
 def as_linker_gets(flags: Iterable[str], cwd: str) -> list[str]:
-    """Returns them with those for the linker unwrapped, and folders and libraries in their short spelling."""
+    """Returns the flags with the linker's unwrapped, and with folders and libraries in their short spelling."""
     unwrapped = (
         piece
         for flag in with_responses(flags, cwd)
@@ -155,7 +155,7 @@ def mentions_native_cpu(flags: Iterable[str]) -> bool:
 
 
 def without_dependency_output(flags: Iterable[str]) -> list[str]:
-    """opkiln asks for its own list of headers, which a user's -MMD would cut short."""
+    """Drops the flags that ask for a list of headers, since a user's -MMD would cut opkiln's own list short."""
     kept: list[str] = []
     remaining = iter(flags)
     for flag in remaining:
@@ -174,17 +174,6 @@ def without_dependency_output(flags: Iterable[str]) -> list[str]:
 
 def mentions_dependency_output(flags: Iterable[str]) -> bool:
     return any("-MMD" in flag or "-Wp,-M" in flag or flag in _DEPENDENCY_FLAGS[3:] for flag in flags)
-
-
-def for_nvcc_or_its_host(flags: Iterable[str]) -> list[str]:
-    """Returns nvcc's flags without those that it hands to its device tools, such as `-Xptxas -O3`."""
-    kept, remaining = [], iter(flags)
-    for flag in remaining:
-        if re.fullmatch(r"-X(?!compiler)\w+|--(?!compiler)\w+-options", flag):
-            next(remaining, None)
-        elif not flag.lstrip("-").startswith("Of"):  # --Ofast-compile is about device code
-            kept.append(flag)
-    return kept
 
 
 def as_system(folders: Iterable[str]) -> list[str]:

@@ -9,18 +9,18 @@ import re
 import subprocess
 from collections.abc import Sequence
 
-from opkiln._host import processes
+from opkiln._platform import processes
 
 _ASKING_SECONDS = 10
 
 
 def may_distribute(launcher: Sequence[str]) -> bool:
-    """Then a source is preprocessed here and compiled elsewhere, which a precompiled header cannot follow."""
+    """Returns whether a launcher may preprocess here and compile elsewhere, which rules out precompiled headers."""
     return bool(launcher) and os.path.basename(launcher[-1]) != "ccache"
 
 
 def remote_slots(launcher: Sequence[str], for_cuda: bool) -> int:
-    """How many compiles its hosts take at once; 0 if it has none, or does not say."""
+    """Returns how many compiles the launcher's hosts take at once; 0 if it has none, or does not say."""
     name = os.path.basename(launcher[-1]) if launcher else ""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, subprocess.SubprocessError):
         if name == "distcc" and not for_cuda:
@@ -31,7 +31,7 @@ def remote_slots(launcher: Sequence[str], for_cuda: bool) -> int:
 
 
 def other_compiler_of(object_file: str, version: str) -> str | None:
-    """The compiler that an object names as its maker, unless that is of this version."""
+    """Returns the compiler that an object names as its maker, unless that is of this version."""
     with open(object_file, "rb") as file:
         makers = re.findall(rb"(?:GCC: \(|clang version )[ -~]*", file.read())
     ours = re.search(r"\d+\.\d+\.\d+", version)

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from opkiln._errors import OpkilnError
+from opkiln._base.errors import OpkilnError
 from opkiln.compat import _stock
 
 
@@ -39,7 +39,7 @@ class _AfterImport:
 
 
 def patch(functions: dict[str, Any]) -> None:
-    """Importing torch's builder asks for CUDA, which spoils later forks, so this leaves that to the program."""
+    """Patches torch's builder now or once the program imports it: that import asks for CUDA, which spoils forks."""
     if _stock.NAME in sys.modules:
         _patch_now(functions)
     elif not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
@@ -53,7 +53,7 @@ def _patch_now(functions: dict[str, Any]) -> None:
     made_lazily, has_class = stock.get("__getattr__"), stock.pop("BuildExtension", None)
 
     def attribute(name: str) -> Any:
-        """The class is made on first use, since it brings in Cython."""
+        """Serves as the module's __getattr__, and makes BuildExtension on first use, since it brings in Cython."""
         if name == "BuildExtension":
             return stock.setdefault(
                 name, importlib.import_module(f"{__package__}._torch_setuptools").BuildExtension
@@ -85,8 +85,8 @@ def _patch_now(functions: dict[str, Any]) -> None:
 
 
 def _home_of_the_wheels() -> str | None:
-    """Packages look for a toolkit through torch, which knows nothing of NVIDIA's wheels."""
-    from opkiln._toolchain.toolkit import find_toolkit
+    """Returns the toolkit that opkiln finds. Packages ask torch for one, and it knows nothing of NVIDIA's wheels."""
+    from opkiln._gpu.cuda.places import find_toolkit
 
     try:
         return find_toolkit("torch", sys.modules["torch"].version.cuda)[1]

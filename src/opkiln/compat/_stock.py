@@ -13,12 +13,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from opkiln import _log
-from opkiln._errors import UnavailableError
-from opkiln._frameworks.base import assignments_in, package_folder
+from opkiln._base import log
+from opkiln._base.errors import UnavailableError
+from opkiln._base.settings import read_settings, read_words
+from opkiln._frameworks import assignments_in, package_folder
 from opkiln._frameworks.torch import NVCC_FLAGS, Adapter
-from opkiln._host import find_program
-from opkiln._settings import read_settings, read_words
+from opkiln._platform import find_program
 from opkiln._spec.request import Request
 from opkiln._toolchain.commands import words_of
 
@@ -50,12 +50,12 @@ def build_extension_class() -> Any:
 
 
 def is_building() -> bool:
-    """Whether this thread is inside torch's builder, where opkiln's stand-ins must step aside."""
+    """Returns whether this thread is inside torch's builder, where opkiln's stand-ins must step aside."""
     return bool(getattr(_here, "depth", 0))
 
 
 def why_only_torch(sources: list[str], with_cuda: bool) -> str | None:
-    """Says why opkiln would not build these as torch does."""
+    """Says why opkiln would not build these sources as torch does, or returns None if it would."""
     if other := next((source for source in sources if source.endswith(_OTHER_SOURCES)), None):
         return f"opkiln does not compile {os.path.basename(other)}"
     changed = replaced_function()
@@ -69,7 +69,7 @@ def why_not_this_platform(with_cuda: bool) -> str | None:
 
 
 def hand_over(name: str, reason: str | UnavailableError, build: Callable[[], _T]) -> _T:
-    """Says so in one line, and runs `build` with torch's own functions in place."""
+    """Warns in one line that torch's builder takes over, and runs `build` with torch's own functions in place."""
     if not read_settings().jit:
         raise (
             reason
@@ -78,7 +78,7 @@ def hand_over(name: str, reason: str | UnavailableError, build: Callable[[], _T]
                 f"extension {name!r} must be compiled by torch, since {reason}. Unset OPKILN_JIT."
             )
         )
-    _log.warn_once(f"{name} is left to torch's own builder: {str(reason).splitlines()[0]}")
+    log.warn_once(f"{name} is left to torch's own builder: {str(reason).splitlines()[0]}")
     try:
         with _building():
             return build()
@@ -99,9 +99,7 @@ def with_cuda_settings(request: Request) -> Request:
         include_dirs=(*request.include_dirs, *headers),
         library_dirs=(*request.library_dirs, *libraries),
         cudaflags=(*(("-ccbin", *host) if host else ()), *request.cudaflags),
-        framework_cudaflags=None if common == NVCC_FLAGS else common,
-        nvcc=chosen_nvcc(),
-    )
+    ).with_style(framework_cudaflags=None if common == NVCC_FLAGS else common, gpu_compiler=chosen_nvcc())
 
 
 def cuda_extras() -> tuple[list[str], list[str]]:
@@ -119,7 +117,7 @@ def cuda_extras() -> tuple[list[str], list[str]]:
 
 
 def chosen_nvcc() -> tuple[str, ...]:
-    """Returns a request's `nvcc`."""
+    """Returns the nvcc that PYTORCH_NVCC or a changed CUDA_HOME in torch chooses, as a style's `gpu_compiler`."""
     if words := read_words("PYTORCH_NVCC"):
         return "PYTORCH_NVCC", *words
     home, on_path = getattr(sys.modules.get(NAME), "CUDA_HOME", None), find_program("nvcc")

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from opkiln._errors import UnavailableError
-from opkiln._frameworks import find_framework
+from opkiln._base.errors import UnavailableError
+from opkiln._target import find_framework
 from opkiln.compat import _stock
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class OfCuda(str):
 
 
 def CppExtension(name: str, sources: Sequence[str], *args: Any, **kwargs: Any) -> setuptools.Extension:
-    """A setuptools.Extension with torch's folders and libraries."""
+    """Returns a setuptools.Extension with torch's folders and libraries."""
     import setuptools
 
     if _is_for_torch(with_cuda=False):
@@ -39,8 +39,8 @@ def CppExtension(name: str, sources: Sequence[str], *args: Any, **kwargs: Any) -
 
 
 def CUDAExtension(name: str, sources: Sequence[str], *args: Any, **kwargs: Any) -> setuptools.Extension:
-    """The same with CUDA. A missing toolkit is an error only when it is built, so metadata needs none."""
-    from opkiln._toolchain.toolkit import find_toolkit
+    """Returns a CppExtension with CUDA. A missing toolkit is an error only in the build, so metadata needs none."""
+    from opkiln._gpu.cuda.places import find_toolkit
 
     if _is_for_torch(with_cuda=True):
         return _torchs("CUDAExtension", name, sources, *args, **kwargs)
@@ -74,7 +74,7 @@ def flags_by_compiler(extension: setuptools.Extension) -> dict[str, list[str]]:
 
 
 def _is_for_torch(with_cuda: bool) -> bool:
-    """Then BuildExtension hands it over too, and says why."""
+    """Returns whether torch must declare the extension. Then BuildExtension hands it over too, and says why."""
     try:
         find_framework("torch")
     except UnavailableError:

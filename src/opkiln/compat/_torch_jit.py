@@ -6,23 +6,25 @@ import contextlib
 import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from opkiln import _errors, _loader
-from opkiln._errors import DeclarationError, UnavailableError, absolute
-from opkiln._records import NamedTuple
+from opkiln._base import errors
+from opkiln._base.errors import DeclarationError, UnavailableError, absolute
+from opkiln._base.namedtuple import NamedTuple
+from opkiln._base.settings import read_settings
+from opkiln._load import registry
 from opkiln._resolve import resolve
-from opkiln._settings import read_settings
-from opkiln._spec.request import Request
+from opkiln._spec.request import Request, Style
 from opkiln._toolchain.flags import with_paths_mapped
 from opkiln.compat import _stock
 
 StrPath = str | os.PathLike[str]
 
 
-class LoadError(_errors.LoadError, ImportError):
+class LoadError(errors.LoadError, ImportError):
     """Code written for torch's loader catches ImportError."""
 
 
@@ -78,14 +80,13 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         ),
         ldflags=arguments(options.ldflags),
         cuda="required" if options.with_cuda else None,
-        tuned=False,
-        c_as_cxx=True,
+        style=Style(opkiln_defaults=False, c_as_cxx=True),
     )
     return _stock.with_cuda_settings(request) if has_cuda else request
 
 
 def _split_flags(name: str, flags: Iterable[str] | None) -> tuple[str, ...]:
-    """torch hands its flags to a shell, so one item may hold several, or quotes. Nothing is expanded here."""
+    """Splits flags as torch's shell would, so one item may hold several, or quotes. Nothing is expanded."""
     text = flags if isinstance(flags, str) else " ".join(map(os.fspath, flags or ()))
     try:
         return tuple(shlex.split(text))
@@ -113,13 +114,14 @@ def bindings(
 
 
 def deliver(request: Request, build_directory: StrPath | None, verbose: bool, as_module: bool) -> Any:
+    """Builds or finds the request's file, loads it unless it is a program, and returns what torch would."""
     settings = read_settings()
     settings = settings._replace(verbose=settings.verbose or verbose)
-    if request.executable:
+    if request.style.executable:
         return _place(resolve(request, settings).library.path, build_directory)
     try:
-        loaded, library = _loader.load(request, settings)
-    except _errors.LoadError as error:
+        loaded, library = registry.load(request, settings)
+    except errors.LoadError as error:
         raise LoadError(str(error)) from error.__cause__
     path = _place((loaded.library if os.path.exists(loaded.library.path) else library).path, build_directory)
     if not as_module:
@@ -135,11 +137,9 @@ def deliver(request: Request, build_directory: StrPath | None, verbose: bool, as
 
 
 def _place(path: str, build_directory: StrPath | None) -> str:
-    """Puts the file in `build_directory` too, and gives the path that is safe to load again."""
+    """Puts the file in `build_directory` too, and returns the path that is safe to load again."""
     if not build_directory:
         return path
-    import shutil
-
     target = os.path.join(build_directory, os.path.basename(path))
     with contextlib.suppress(OSError):
         if os.path.samefile(path, target):
@@ -155,7 +155,7 @@ def _place(path: str, build_directory: StrPath | None) -> str:
             shutil.copy(path, partial)
         os.replace(partial, target)
     except OSError as error:
-        raise _errors.BuildError(
+        raise errors.BuildError(
             f"cannot write {target} ({error.strerror}). Choose another build_directory."
         ) from None
     finally:

@@ -16,13 +16,14 @@ import setuptools
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-from opkiln._build.runner import SharedSlots, compile_count
-from opkiln._errors import OpkilnError, UnavailableError
-from opkiln._frameworks import adapter_for, find_framework
-from opkiln._host import find_program, python
+from opkiln import _platform
+from opkiln._base.errors import OpkilnError, UnavailableError
+from opkiln._base.settings import Settings, read_settings
+from opkiln._builder.runner import SharedSlots, compile_count
+from opkiln._platform import find_program, python
 from opkiln._resolve import resolve
-from opkiln._settings import Settings, read_settings
-from opkiln._spec.request import LANGUAGES, Request
+from opkiln._spec.request import LANGUAGES, Request, Style
+from opkiln._target import adapter_for, find_framework
 from opkiln.compat import _stock
 from opkiln.compat._torch_extensions import OfCuda, flags_by_compiler
 
@@ -186,25 +187,27 @@ class BuildExtension(_Stock):  # type: ignore[misc]
             ldflags=(
                 *map(os.fspath, ext.extra_objects),
                 *(flag for flag in _options(compiler.linker_so) if flag != "-shared"),
-                *(word for folder in run_paths for word in ("-Xlinker", "-rpath", "-Xlinker", folder)),
+                *(word for folder in run_paths for word in _platform.linker().run_path(folder)),
             ),
-            last_ldflags=tuple(ext.extra_link_args),
             libraries=tuple(
                 name for name in (*ext.libraries, *compiler.libraries) if not (with_cuda and name == "cudart")
             ),
             library_dirs=tuple(own([*ext.library_dirs, *compiler.library_dirs])),
             cuda="required" if with_cuda else None,
-            device_link_flags=tuple(extra["nvcc_dlink"]),
-            tuned=False,
-            # torch's ninja file has one rule for C and C++. Without ninja it leaves C to setuptools.
-            c_as_cxx=self.use_ninja and find_program("ninja") is not None,
-            links_framework=False,
+            style=Style(
+                opkiln_defaults=False,
+                last_ldflags=tuple(ext.extra_link_args),
+                device_link_flags=tuple(extra["nvcc_dlink"]),
+                # torch's ninja file has one rule for C and C++. Without ninja it leaves C to setuptools.
+                c_as_cxx=self.use_ninja and find_program("ninja") is not None,
+                links_framework=False,
+            ),
         )
         return _stock.with_cuda_settings(request) if with_cuda or _has_cuda(ext) else request
 
 
 def _link_to_each_other(extensions: Sequence[setuptools.Extension]) -> bool:
-    """Then they must be built in order."""
+    """Returns whether one of the extensions is linked to another, so that they must be built in order."""
     names = {extension.name.rpartition(".")[2] for extension in extensions}
     inputs = " ".join(
         str(word) for e in extensions for word in (*e.libraries, *e.extra_objects, *e.extra_link_args)
@@ -259,6 +262,6 @@ def _has_cuda(extension: setuptools.Extension) -> bool:
 
 
 def _options(command: Sequence[str]) -> Sequence[str]:
-    """What follows the program's name, and a launcher's, in one of setuptools' commands."""
+    """Returns what follows the program's name, and a launcher's, in one of setuptools' commands."""
     first = next((index for index, word in enumerate(command) if word.startswith("-")), len(command))
     return command[first:]

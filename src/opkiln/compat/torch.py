@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from opkiln._errors import UnavailableError, absolute
+from opkiln._base.errors import UnavailableError, absolute
 from opkiln._frameworks.torch import Adapter
 from opkiln.compat import _stock, _torch_jit
 from opkiln.compat._torch_extensions import CppExtension, CUDAExtension
@@ -79,7 +79,10 @@ def load(
     is_standalone: bool = False,
     keep_intermediates: bool = True,
 ) -> Any:
-    """Gives the module; with `is_python_module=False` the library's path; with `is_standalone` the program's."""
+    """Builds an extension and returns its module, as torch's `load` does.
+
+    With `is_python_module=False` it returns the library's path, and with `is_standalone` the program's.
+    """
     if is_python_module and is_standalone:
         raise ValueError("`is_python_module` and `is_standalone` are mutually exclusive.")
     paths = [
@@ -95,7 +98,7 @@ def load(
         with_cuda,
         with_sycl,
     )
-    request = _torch_jit.request_for(name, paths, {}, options)._replace(executable=is_standalone)
+    request = _torch_jit.request_for(name, paths, {}, options).with_style(executable=is_standalone)
     return _torch_jit.deliver(request, build_directory, verbose, is_python_module)
 
 
@@ -122,7 +125,7 @@ def load_inline(
     no_implicit_headers: bool = False,
     gil_not_used: bool = False,
 ) -> Any:
-    """Like `load`, from strings. Headers are precompiled when that pays, whatever `use_pch` says."""
+    """Does what `load` does, from strings. Headers are precompiled when that pays, whatever `use_pch` says."""
     bindings = (
         [] if functions is None else _torch_jit.bindings(functions, with_pytorch_error_handling, gil_not_used)
     )
@@ -164,7 +167,7 @@ def _jit_compile(
     is_standalone: bool,
     keep_intermediates: bool = True,
 ) -> Any:
-    """The private function behind torch's `load`, which packages such as gsplat call."""
+    """Stands in for the private function behind torch's `load`, which packages such as gsplat call."""
     return inspect.unwrap(load)(**locals())
 
 
@@ -185,7 +188,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _stock_mentions(name: str) -> bool:
-    """Tools probe every module for names of their own, which is no reason to import torch."""
+    """Returns whether torch's builder may have `name`, without importing torch for each name that a tool probes."""
     try:
         return _stock.NAME in sys.modules or name in re.findall(r"\w+", Adapter().builder_source())
     except UnavailableError:

@@ -7,6 +7,11 @@ import keyword
 from collections.abc import Callable
 from typing import Any
 
+from paddle import _C_ops
+from paddle.base import core
+from paddle.base.framework import OpProtoHolder
+from paddle.jit.marker import unified
+
 # Paddle adds these to every operator.
 _BUILT_IN_ATTRIBUTES = (
     "op_role",
@@ -19,11 +24,6 @@ _BUILT_IN_ATTRIBUTES = (
 
 
 def wrap(name: str) -> Callable[..., Any]:
-    from paddle import _C_ops
-    from paddle.base import core
-    from paddle.base.framework import OpProtoHolder
-    from paddle.jit.marker import unified
-
     proto = OpProtoHolder.instance().get_op_proto(name)
     inputs = [item.name for item in proto.inputs]
     attributes = [item.name for item in proto.attrs if item.name not in _BUILT_IN_ATTRIBUTES]

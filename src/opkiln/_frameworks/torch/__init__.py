@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from opkiln._errors import UnavailableError
-from opkiln._frameworks import modules
-from opkiln._frameworks.base import Framework, Opened, Setting, assignments_in, package_folder
-from opkiln._host import linker
-from opkiln._log import warn_once
+from opkiln import _platform
+from opkiln._base.errors import UnavailableError
+from opkiln._formats import version_numbers
+from opkiln._frameworks import Framework, assignments_in, package_folder
 from opkiln._spec.request import Request
-from opkiln._variants import Library, version_numbers
 
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
@@ -84,19 +81,21 @@ class Adapter(Framework):
     def global_libraries(self) -> list[str]:
         return [f"{self.folder}/lib/libtorch_global_deps.so"]
 
-    def compile_flags(self, request: Request, language: str) -> list[str]:
+    def compile_flags(self, request: Request, language: str, with_gpu: bool) -> list[str]:
         as_extension = [f"-DTORCH_EXTENSION_NAME={request.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
-        flags = [] if request.executable else as_extension
+        flags = [] if request.style.executable else as_extension
         if language != "c":
             flags.append("-std=c++20" if self._version >= _FIRST_WITH_CXX20 else "-std=c++17")
         if language == "cuda":
-            flags += NVCC_FLAGS if request.framework_cudaflags is None else request.framework_cudaflags
+            flags += (
+                NVCC_FLAGS if request.style.framework_cudaflags is None else request.style.framework_cudaflags
+            )
         return flags
 
     def link_flags(self, request: Request) -> list[str]:
         flags = [f"-L{self.folder}/lib", "-lc10", "-ltorch_cpu", "-ltorch"]
-        if request.executable:
-            return [*flags, "-Xlinker", "-rpath", "-Xlinker", f"{self.folder}/lib"]
+        if request.style.executable:
+            return [*flags, *_platform.linker().run_path(f"{self.folder}/lib")]
         return [*flags, "-ltorch_python"]
 
     def cuda_link_flags(self) -> list[str]:
@@ -134,42 +133,11 @@ class Adapter(Framework):
         return RECIPE
 
     def inspect(self, binary: Binary) -> dict[str, Any]:
-        from opkiln._frameworks.torch.dispatcher import registrations
+        from opkiln._frameworks.torch.registrations import registrations
 
         imported = {symbol.name for symbol in binary.dynamic if not symbol.defined}
         return {
             **({"own openmp": True} if imported >= _WITH_ANOTHER_OPENMP else {}),
-            "module": modules.module_name(binary),
+            "module": binary.module_name(),
             "dispatcher": registrations(binary, f"{self.folder}/include/torch/library.h"),
         }
-
-    def prepare(self) -> None:
-        import torch  # noqa: F401
-
-    def claims(self, library: Library) -> Collection[str]:
-        if not library.record["contents"]["dispatcher"]:
-            return ()
-        from opkiln._frameworks.torch.dispatcher import claims
-
-        return claims(library)
-
-    def open(self, library: Library, setting: Setting) -> Opened:
-        contents = library.record["contents"]
-        if contents.get("own openmp") and linker.is_loaded("libgomp.so.1"):
-            warn_once(
-                f"{library.record['name']} runs ATen's loops on LLVM's OpenMP runtime, and torch uses GNU's. Where "
-                "their thread counts differ, at::parallel_reduce gives wrong results. Build it with gcc."
-            )
-        found: dict[str, Any] = {}
-        claims: Collection[str] = ()
-        if contents["dispatcher"]:
-            from opkiln._frameworks.torch.dispatcher import register
-
-            found, claims = register(library, setting)
-        elif not contents["module"]:
-            linker.open_library(library.path)
-        module = modules.import_module(library) if contents["module"] else None
-        if module:
-            found |= {name: getattr(module, name) for name in modules.public_names(module)}
-        hint = "Bind it in PYBIND11_MODULE(TORCH_EXTENSION_NAME, m), or define it in TORCH_LIBRARY."
-        return Opened(found, found.__getitem__, hint, module, claims)

@@ -13,7 +13,7 @@ from opkiln._frameworks.recipe import HeaderRecipe, Overlay, SupportRecipe
 _LEAN = os.path.join(os.path.dirname(__file__), "lean")
 _KERNELS = (
     r"\b(at|torch)::(native|meta)\b|^(native|meta)::|^namespace (native|meta)$"
-    r"|NativeFunctions|MetaBase|TensorIterator|^TORCH_(META|IMPL|PRECOMPUTE)_"
+    r"|NativeFunctions|MetaBase|TensorIterator|GRAIN_SIZE|^TORCH_(META|IMPL|PRECOMPUTE)_"
 )
 _TORCHSCRIPT = (
     r"\bjit\b|torch::(save|load|pickle_\w+|OrderedDict|IMethod)$|^namespace torch$|c10d|\bdynamo::"
@@ -26,8 +26,8 @@ _FRONTEND = (
 _AUTOGRAD = r"\bautograd\b|AutogradContext|ThreadLocalState"
 _PYBIND = r"^py\b|pybind|PYBIND|^THP|TH_ERRORS|python_error"
 _EXCEPTIONS = r"wrap_pybind_function|TH_ERRORS|^CATCH_\w+_ERRORS|python_error|^THP|torch::\w+Error$|PyWarning"
-_API_DOORS = ("torch/all.h", "torch/extension.h", "torch/torch.h")
-_PYTHON_DOORS = ("torch/python.h", "torch/extension.h", "torch/torch.h")
+_API_UMBRELLAS = ("torch/all.h", "torch/extension.h", "torch/torch.h")
+_PYTHON_UMBRELLAS = ("torch/python.h", "torch/extension.h", "torch/torch.h")
 
 # These run when a module is imported or an error is raised, or pybind11 keeps them out of line itself.
 _PYBIND_SUPPORT = SupportRecipe(
@@ -52,9 +52,13 @@ _PYBIND_SUPPORT = SupportRecipe(
         ("detail/type_caster_base.h", ("all_type_info_populate",)),
         ("detail/typeid.h", ("clean_type_id",)),
     ),
-    door="torch/extension.h",
+    umbrella_header="torch/extension.h",
     used_by=f"{_PYBIND}|{_EXCEPTIONS}|{_TORCHSCRIPT}|{_FRONTEND}",
     configured_by=r"(?!\w*_H(PP)?_*$)(_|Py|PY|NDEBUG$|TORCH_API_|[a-z])",
+    tested_versions=(
+        "detail/common.h",
+        r"#define PYBIND11_VERSION_MAJOR 3\s+#define PYBIND11_VERSION_MINOR [01]\s",
+    ),
 )
 
 RECIPE = HeaderRecipe(
@@ -63,7 +67,7 @@ RECIPE = HeaderRecipe(
         Overlay(
             f"{_LEAN}/api",
             unless=f"{_TORCHSCRIPT}|{_FRONTEND}",
-            doors=_API_DOORS,
+            umbrella_headers=_API_UMBRELLAS,
             extras={
                 _AUTOGRAD: ("torch/autograd.h",),
                 # Its other names, such as torch::NoGradGuard, are those of `at`, which `torch` uses.
@@ -79,7 +83,7 @@ RECIPE = HeaderRecipe(
         Overlay(
             f"{_LEAN}/api",
             unless=f"{_TORCHSCRIPT}|{_FRONTEND}",
-            doors=_PYTHON_DOORS,
+            umbrella_headers=_PYTHON_UMBRELLAS,
             extras={
                 _PYBIND: ("torch/csrc/utils/pybind.h",),
                 "^_?Py[A-Z_]": ("torch/csrc/utils/pythoncapi_compat.h",),
@@ -94,15 +98,21 @@ RECIPE = HeaderRecipe(
         Overlay(
             f"{_LEAN}/script",
             unless=_TORCHSCRIPT,
-            doors=("torch/script.h",),
+            umbrella_headers=("torch/script.h",),
             extras={_AUTOGRAD: ("torch/csrc/autograd/custom_function.h",)},
         ),
     ),
-    doors={
+    umbrella_headers={
         "torch/torch.h": "torch/extension.h",
         **{
-            door: door
-            for door in ("torch/extension.h", "torch/all.h", "torch/script.h", "torch/types.h", "ATen/ATen.h")
+            umbrella_header: umbrella_header
+            for umbrella_header in (
+                "torch/extension.h",
+                "torch/all.h",
+                "torch/script.h",
+                "torch/types.h",
+                "ATen/ATen.h",
+            )
         },
     },
     namespaces=("torch", "at", "c10", "std"),

@@ -1,0 +1,14 @@
+"""What lets a tracing compiler, such as torch.compile, meet something that is not loaded yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """Does what torch.compiler.assume_constant_result does, without the seconds that importing it takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -1,1 +1,0 @@
-"""Fast headers: lean overlays and precompiled headers."""

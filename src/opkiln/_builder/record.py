@@ -1,0 +1,61 @@
+"""Makes a library's compatibility record from the file itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from opkiln import _gpu, _platform
+from opkiln._formats import RECORD_FORMAT, Record, version_numbers
+from opkiln._frameworks import Framework
+from opkiln._frameworks.binary import Binary
+from opkiln._platform.binary import BinaryError
+
+
+def describe(
+    name: str,
+    path: str,
+    framework: Framework,
+    objects: Sequence[str] = (),
+    cpu: Iterable[str] = (),
+    macros: Mapping[str, str | None] | None = None,
+) -> Record:
+    """Returns the record of the library at `path`: what it needs of a machine, and what it contains."""
+    with _platform.open_binary(path) as library:
+        machine, dynamic, static = library.machine, library.dynamic_symbols(), library.static_symbols()
+        imports = [(version, symbol) for _, version, symbol in library.versioned_imports()]
+        soname, needed = library.soname(), library.needed()
+    codes = _gpu.vendor().codes_in(path)
+    for object_path in objects:
+        with (
+            contextlib.suppress(BinaryError),
+            _platform.open_binary(object_path) as unit,
+        ):  # -flto may give bitcode
+            static += unit.static_symbols()
+    glibc = _newest(imports, "GLIBC_")
+    uses_python = any(not symbol.defined and symbol.name.startswith(("Py", "_Py")) for symbol in dynamic)
+    return {
+        "format": RECORD_FORMAT,
+        "name": name,
+        "file": os.path.basename(path),
+        "framework": framework.name,
+        "facts": dict(framework.facts),
+        "machine": machine,
+        "python": _platform.python_abi() if uses_python else None,
+        "glibc": glibc[0].removeprefix("GLIBC_") if glibc else None,
+        "libstdcxx": _newest(imports, "GLIBCXX_"),
+        "cpu": sorted(set(cpu)),
+        "cuda": {"toolkit": None, "asked": [], "codes": codes} if codes else None,
+        "preloads": [name for name in needed if re.match(r"lib(clang_rt\.)?(hw)?[at]san\b", name)],
+        "soname": soname,
+        "needs": [],
+        "companions": [],
+        "contents": framework.inspect(Binary(name, dynamic, static, macros)),
+    }
+
+
+def _newest(imports: Sequence[tuple[str, str]], family: str) -> list[str] | None:
+    candidates = [[version, symbol] for version, symbol in imports if version.startswith(family)]
+    return max(candidates, key=lambda pair: (version_numbers(pair[0]), pair[1]), default=None)

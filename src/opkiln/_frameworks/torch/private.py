@@ -1,0 +1,45 @@
+"""Every private Python name of torch that opkiln uses. Each is an attribute here, found at its first use."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from opkiln._base.errors import UnavailableError
+
+NAMES = {
+    "after_autograd_keys": "_C._after_autograd_keyset",
+    "all_operator_names": "_C._dispatch_get_all_op_names",
+    "allow_single_level_functions": "_C._functorch.set_single_level_autograd_function_allowed",
+    "any_requires_grad": "_C._any_requires_grad",
+    "are_single_level_functions_allowed": "_C._functorch.get_single_level_autograd_function_allowed",
+    "are_transforms_active": "_C._are_functorch_transforms_active",
+    "below_autograd": "_C._AutoDispatchBelowAutograd",
+    "check": "_check",
+    "dispatch_library": "_C._dispatch_library",
+    "increment_version": "_C._increment_version",
+    "register_fake": "library.Library._register_fake",
+    "schemas_of": "_C._jit_get_schemas_for_operator",
+    "SingleLevelFunction": "autograd.function._SingleLevelFunction",
+    "tensor_functions": "_C._VariableFunctions",
+    "TracingContext": "_guards.TracingContext",
+}
+INDUCTOR_CONFIG = "torch._inductor.config"
+"""The module that lists the functions whose compiled code may be cached on disk."""
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    try:
+        return globals().setdefault(name, functools.reduce(getattr, NAMES[name].split("."), torch))
+    except AttributeError:
+        raise UnavailableError(
+            f"torch {torch.__version__} has no torch.{NAMES[name]}. Upgrade opkiln."
+        ) from None
+
+
+def is_in_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)

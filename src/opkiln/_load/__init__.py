@@ -1,0 +1,1 @@
+"""Puts a resolved library into this process, and runs its hooks. `registry.load` is the way in."""

@@ -1,0 +1,180 @@
+"""The one registry of what is loaded in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opkiln import _gpu, _platform
+from opkiln._base.errors import LoadError
+from opkiln._base.forks import registering
+from opkiln._base.graph import walk
+from opkiln._base.settings import Settings
+from opkiln._cache import digest
+from opkiln._cache.location import readable_stores
+from opkiln._formats import Library
+from opkiln._frameworks import Opened, Runtime
+from opkiln._resolve import Known, Resolved, resolve
+from opkiln._resolve.verdict import TO_LOAD, judge
+from opkiln._spec.request import Request
+
+
+class Loaded:
+    def __init__(self, request: Request, library: Library, opened: Opened) -> None:
+        self.request, self.library, self.opened = request, library, opened
+
+        self._operators: dict[str, Any] = {}
+
+    def operator(self, name: str) -> Any:
+        """Returns an operator: the same object each time, since a hook may have set it up."""
+        if name not in self._operators:
+            with registering():
+                self._operators.setdefault(name, self.opened.find(name))
+        return self._operators[name]
+
+    def __str__(self) -> str:
+        return f"extension {self.request.name!r} of {self.request.root}"
+
+
+_registry: dict[tuple[str, str], Loaded] = {}
+"""By digest and framework."""
+
+
+def load(
+    request: Request, settings: Settings, force: bool = False, known: Known | None = None
+) -> tuple[Loaded, Library]:
+    """Resolves and opens the request's library, after those that it depends on.
+
+    The second result is the library found now. The process may have loaded an equal one from elsewhere.
+    """
+    if request.package and request.package.conflicts:
+        from opkiln._resolve.conflicts import require_no_conflicts
+
+        require_no_conflicts(request.name, request.package)
+    resolved = resolve(request, settings, force, known)
+    opened = [_open(each, settings) for each in walk([resolved], lambda each: each.dependencies)]
+    return opened[-1], resolved.library
+
+
+class _LoadContext:
+    """The `LoadContext` of `_frameworks`."""
+
+    def __init__(self, library: Library, settings: Settings) -> None:
+        self._path, self._cache_dir = library.path, settings.cache_dir
+        self._key = digest.of_value(["opened", library.digest])
+
+    def owner_of(self, claim: str) -> str | None:
+        return next((str(other) for other in _registry.values() if claim in other.opened.claims), None)
+
+    def recall(self) -> Any:
+        notes = (store.read_note(self._key) for store in readable_stores(self._cache_dir))
+        return next(filter(None, notes), None)
+
+    def remember(self, value: object) -> None:
+        for store in readable_stores(self._cache_dir):
+            store.write_note(self._key, value)
+
+    def abort_message(self, prepare: Callable[[Any], None] | None = None, state: object = None) -> str | None:
+        from opkiln._load.trial import abort_message
+
+        return abort_message(self._path, prepare, state)
+
+
+def _open(resolved: Resolved, settings: Settings) -> Loaded:
+    request, library, framework, _ = resolved
+    key = (library.digest, framework.name)
+    try:
+        if request.library_dirs or request.ldflags or request.library or request.cmake:
+            from opkiln._load.name_clashes import require_own_libraries
+
+            require_own_libraries(request, library, framework)
+        if known := _registry.get(key) or (request.library and _built_here(resolved)):
+            return known
+        # Before the lock: another thread may hold this import's lock while it waits for ours.
+        runtime = framework.runtime()
+        with registering():
+            if key not in _registry:
+                _check(resolved, runtime)
+                if library.record["companions"]:
+                    from opkiln._load.sonames import with_unique_sonames
+
+                    library = with_unique_sonames(library, settings)
+                with _platform.loader().keeping_float_modes():
+                    opened = _open_with_gpu_libraries(runtime, library, _LoadContext(library, settings))
+                _registry.setdefault(key, Loaded(request, library, opened))
+            return _registry[key]
+    except (LoadError, OSError, ImportError) as error:
+        raise LoadError(
+            f"cannot load extension {request.name!r}: {_explain(error, library)}"
+        ) from error.__cause__
+
+
+def _open_with_gpu_libraries(runtime: Runtime, library: Library, context: _LoadContext) -> Opened:
+    """Opens a library, loading what it misses from the GPU vendor's wheels or toolkit.
+
+    The dynamic linker does not search there.
+    """
+    tried = set()
+    while True:
+        try:
+            return runtime.open_library(library, context)
+        except (OSError, ImportError) as error:
+            name, built = _platform.loader().missing_library(str(error)), library.record["cuda"]
+            if (
+                not name
+                or name in tried
+                or not built
+                or not (path := _gpu.vendor().runtime_library(name, built))
+            ):
+                raise
+            tried.add(name)
+            _platform.loader().open_library(path)
+
+
+def _built_here(resolved: Resolved) -> Loaded | None:
+    """Returns the loaded extension whose own library a `library=` names, or None. The store's files never change."""
+    wanted = (resolved.library.path, resolved.request.framework, None)
+    others = list(_registry.values())
+    return next(
+        (o for o in others if (o.library.path, o.request.framework, o.request.library) == wanted), None
+    )
+
+
+def _check(resolved: Resolved, runtime: Runtime) -> None:
+    """Raises LoadError if the library does not fit this machine, or what this process has loaded."""
+    request, library, framework, _ = resolved
+    if reasons := judge(library.record, TO_LOAD, framework.facts):
+        remedy = (
+            ""
+            if "LD_PRELOAD" in reasons[0]
+            else " Build it for this machine: check its flags and architectures."
+        )
+        raise LoadError(f"{'; '.join(reasons)}.{remedy}")
+    claims = set(runtime.claims(library))
+    for other in _registry.values():
+        same_extension = (other.request.name, other.request.root) == (request.name, request.root)
+        if same_extension and (shared := claims.intersection(other.opened.claims)):
+            raise LoadError(
+                f"it has changed, but its earlier build has registered {min(shared)} in this process, "
+                f"and {framework.name} cannot take that back. Restart the process to use the new code."
+            )
+    if request.library and (
+        _platform.loader().is_replaced(library.path)
+        or any(
+            other.request.library
+            and other.library.path == library.path
+            and other.library.digest != library.digest
+            for other in _registry.values()
+        )
+    ):
+        raise LoadError(f"{library.path} has changed since this process loaded it. Restart the process.")
+
+
+def _explain(error: Exception, library: Library) -> str:
+    if isinstance(error, LoadError):
+        return str(error)
+    from opkiln._audit import explain_load
+
+    verdicts = explain_load(library.path, str(error))
+    advice = verdicts or "\nCheck that every source and library that it needs is declared."
+    return f"{str(error).removeprefix(library.path + ': ')}{advice}\n  library: {library.path}"

@@ -1,0 +1,1 @@
+"""Linux: ELF files, glibc's dynamic linker, and the flags of GNU-style linkers."""

@@ -1,0 +1,74 @@
+"""Opens a library of portable operators, and gives them their callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from opkiln import _platform
+from opkiln._base.errors import LoadError, did_you_mean
+from opkiln._formats import Library
+from opkiln._frameworks import Callbacks, LoadContext, Opened
+from opkiln._portable import ABI_VERSION, ENTRY_PREFIX, abi, bindings
+from opkiln._portable.notation import RuleError
+from opkiln._portable.operators import Operator
+from opkiln._portable.schema import pointing_at, read_schemas
+from opkiln._spec.request import Request
+
+
+def claims(library: Library) -> Collection[str]:
+    return ()
+
+
+def open_library(library: Library, context: LoadContext) -> Opened:
+    entries, entry = library.record["contents"]["entries"], f"{ENTRY_PREFIX}{ABI_VERSION}"
+    if entry not in entries:
+        raise LoadError(
+            f"it describes its operators by {entries[0]}, which needs a newer opkiln. Upgrade opkiln."
+            if entries
+            else f"it does not export {entry}. Include <opkiln/op.h>, and let no version script hide that symbol."
+        )
+    operators = {}
+    for name, schema in read_schemas(
+        list(abi.registrations(_platform.loader().open_library(library.path)[entry]))
+    ).items():
+        try:
+            operators[name] = Operator(schema, library, bindings)
+        except RuleError as error:
+            raise pointing_at(schema.first, error) from None
+
+    def activate(request: Request, callbacks: Callbacks, ops: object = None) -> None:
+        _give_callbacks(operators, request, callbacks)
+        for operator in operators.values():
+            # The callbacks stay when an equal declaration without any loads the library again.
+            if callbacks or operator.owner is None or operator.request != request:
+                operator.owner = ops
+            operator.request = request
+            try:
+                operator.shapes.require_complete()
+            except RuleError as error:
+                raise pointing_at(operator.schema.first, error) from None
+        bindings.publish(request, operators.values())
+
+    hint = 'Register it with OPKILN_OP("name(x[n]) -> y[n]", kernel).'
+    return Opened(operators, lambda name: operators[name].function, hint, activate=activate)
+
+
+def _give_callbacks(operators: Mapping[str, Operator], request: Request, callbacks: Callbacks) -> None:
+    for (kind, name), function in list(callbacks.items()):
+        operator = operators.get(name)
+        if not operator and request.cuda == "optional":  # its only kernel may be the GPU's
+            continue
+        if not operator or (kind == "vjp" and operator.schema.changed):
+            del callbacks[kind, name]  # so that the corrected one is not held up by it
+            hint = did_you_mean(name, operators) or f" It has: {', '.join(operators)}."
+            raise LoadError(
+                f"@ext.vjp({name!r}) is for an operator with an InOut<T>, which cannot have a gradient. Use Out<T>."
+                if operator
+                else f"@ext.{kind}({name!r}) names no operator of it.{hint}"
+            )
+        if kind == "vjp" and operator.vjp is not function:
+            operator.vjp = function
+            operator.forget_bindings()
+        elif kind == "shape" and operator.shapes.function is not function:
+            operator.shapes.function = function
+            operator.forget_bindings()

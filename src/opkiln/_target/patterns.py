@@ -1,0 +1,63 @@
+"""Patterns of files, and the errors for files that are not there. A plain warm load needs neither."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Callable
+
+from opkiln._base.errors import DeclarationError, did_you_mean
+from opkiln._base.log import warn_once
+from opkiln._cache.store import is_of_a_cache
+from opkiln._spec.request import ASSEMBLY, LANGUAGES, Request
+
+# A person would expect these to be compiled.
+_OTHER_SOURCES = (
+    ".asm",
+    ".f",
+    ".f90",
+    ".hip",
+    ".m",
+    ".mm",
+    ".sycl",
+    ".cppm",
+    *map(str.lower, LANGUAGES),
+)
+
+
+def expand(request: Request, declared: str, what: str, wanted: Callable[[str], bool]) -> list[str]:
+    """Returns the files that a pattern matches, or raises if there is none. `what` is such as "source file"."""
+    root = request.root.rstrip("/") + "/"
+    pattern = declared.removeprefix(root).removeprefix("./")
+    if request.style.opkiln_defaults and any(mark in pattern for mark in "*?["):
+        matches = map(request.path, sorted(glob.glob(pattern, root_dir=root, recursive=True)))
+        found = [
+            path for path in matches if os.path.isfile(path) and not is_of_a_cache(path.removeprefix(root))
+        ]
+        # Assembly is mostly for one kind of machine, so only a pattern for its suffix takes it.
+        paths = [
+            path
+            for path in found
+            if wanted(path) and (pattern.endswith((*ASSEMBLY, "]")) or not path.endswith((*ASSEMBLY,)))
+        ]
+        for path in (path for path in sorted({*found} - {*paths}) if path.lower().endswith(_OTHER_SOURCES)):
+            warn_once(f"extension {request.name!r}: {declared!r} matches {path}, which is not compiled.")
+        if paths:
+            return paths
+        raise DeclarationError(
+            f"extension {request.name!r}: the pattern {declared!r} matches no {what} in {request.root}. "
+            "Correct it, or set 'root' to the folder that it starts from."
+        )
+    folder, name = os.path.split(request.path(pattern))
+    if os.path.isdir(request.path(pattern)):
+        raise DeclarationError(
+            f"extension {request.name!r}: {declared} is a folder, not a {what}. Name its files, or a pattern."
+        )
+    is_listable = os.path.isdir(folder) and os.access(folder, os.R_OK)
+    hint = did_you_mean(name, os.listdir(folder) if is_listable else ())
+    start = (
+        "" if os.path.isabs(declared) else f" Relative paths start at {request.root}; 'root' changes that."
+    )
+    raise DeclarationError(
+        f"extension {request.name!r}: the {what} {folder}/{name} does not exist.{hint}{start or ' Correct the path.'}"
+    )
