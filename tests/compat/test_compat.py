@@ -3,6 +3,7 @@
 import inspect
 import os
 import pickle
+import re
 import subprocess
 
 import pytest
@@ -153,3 +154,67 @@ def test_run_takes_a_module_and_names_a_missing_script(project):
     done = project.command("run", "absent.py")
     assert done.returncode == 1 and "absent.py is neither a file nor a command" in done.stderr
     assert project.command("run").returncode == 2
+
+
+SETUP = """
+    import ctypes, os, setuptools
+    from setuptools.command.build_ext import build_ext
+    from torch.utils.cpp_extension import BuildExtension, CppExtension
+
+    class Mine(build_ext):
+        def build_extension(self, ext):
+            ext.define_macros.append(("V", "7"))
+            super().build_extension(ext)
+
+    class SecondBase(BuildExtension, Mine):
+        pass
+
+    class Direct(BuildExtension):
+        def build_extension(self, ext):
+            build_ext.build_extension(self, ext)
+
+    class Curious(BuildExtension):
+        def build_extension(self, ext):
+            self._settings = {"mine": 1}
+            self.compiler.add_link_object(os.path.abspath("more.o"))
+            super().build_extension(ext)
+            os.listdir(self.build_temp)
+
+    for name, command, options in (
+        ("second", SecondBase, {}),
+        ("direct", Direct, {"extra_compile_args": {"cxx": ["-DV=__cplusplus / 100"]}}),
+        ("curious", Curious, {"define_macros": [("V", "more()")]}),
+        ("contested", BuildExtension, {"define_macros": [("V", "W + FROM"), ("W", "1")], "include_dirs": [os.path.abspath("a")]}),
+    ):
+        commands = {"build_ext": command.with_options(no_python_abi_suffix=True)}
+        extension = CppExtension(name, ["a.cpp"], **options)
+        setuptools.setup(name=name, ext_modules=[extension], cmdclass=commands, script_args=["-q", "build_ext", "-i"])
+        print("result", ctypes.CDLL(f"./{name}.so").f())
+"""
+
+
+def test_a_setup_script_with_its_own_ways_gets_what_torch_gives_it(project):
+    program("ninja")
+    project.write("a.cpp", '#include <from.h>\nextern "C" int more();\nextern "C" int f() { return V; }')
+    project.write("a/from.h", "#define FROM 10")
+    project.write("b/from.h", "#define FROM 20")
+    project.write("more.c", "int more(void) { return 5; }")
+    subprocess.run(["cc", "-fPIC", "-c", "more.c"], cwd=project.root, check=True)
+    project.write("setup.py", SETUP)
+
+    done = project.command("run", "setup.py", CFLAGS="-DW=9", CPPFLAGS=f"-I{project.root}/b")
+
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"result (\d+)", done.stdout) == ["7", "2020", "5", "21"]
+    assert re.findall(r"(\w+) is left to torch", done.stderr) == ["second", "direct"]
+
+
+def test_flags_that_need_a_shell_go_to_torch(project):
+    program("ninja")
+    project.write("a.cpp", 'extern "C" int f() { return V; }')
+    code = """
+        import ctypes, opkiln.compat.torch as compat
+        print(ctypes.CDLL(compat.load("shelled", ["a.cpp"], ["`echo -DV=3`"], is_python_module=False)).f())
+    """
+
+    assert project.run(code, TORCH_EXTENSIONS_DIR=project.folder / "torch") == "3"

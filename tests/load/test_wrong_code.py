@@ -113,6 +113,26 @@ def test_a_flag_that_would_be_swallowed_is_refused(project, fields):
         project.answer(**fields).load()
 
 
+@pytest.mark.parametrize("flag", ["-DBUILD_FLAGS=-O2 -Wall", "-DSUM=1 -2", '-DTEXT="a -O2"'])
+def test_a_define_whose_value_looks_like_flags_is_kept(project, flag):
+    assert project.answer(42, cflags=[flag]).ops.answer() == 42
+
+
+def test_a_signal_handlers_timeout_is_not_taken_for_a_fault_of_the_disk(project):
+    project.before_each_compile("kill -ALRM $LOADER; sleep 5")
+    code = """
+        import os, signal
+        def expire(*_):
+            raise TimeoutError("mine")
+        signal.signal(signal.SIGALRM, expire)
+        os.environ["LOADER"] = str(os.getpid())
+        opkiln.load("answer", "answer.c", framework="ctypes")
+    """
+    project.answer()
+
+    assert project.fail(code).endswith("\nTimeoutError: mine\n")
+
+
 def test_folders_and_macros_that_only_look_like_two_flags_are_kept(project):
     project.write("my - copy -old/value.h", "#define VALUE (SUM)\n")
     project.write("src/answer.c", '#include "value.h"\nint Dim = 2;\nint answer(void) { return VALUE; }')

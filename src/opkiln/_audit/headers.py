@@ -94,7 +94,7 @@ class _Parser:
             self._cindex, self._index = cindex, cindex.Index.create()
         except Exception as error:  # ImportError, or cindex's own error for a missing library
             raise UnavailableError(
-                f"reading headers takes libclang ({error}). Install it: pip install 'opkiln[audit]'"
+                f"reading headers takes libclang ({error}). Run `pip install '.[audit]'` in opkiln's clone."
             ) from None
         # libclang comes without system headers, so it gets those of the compiler.
         system = probe(

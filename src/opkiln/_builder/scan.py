@@ -145,7 +145,11 @@ class Scanner:
     def includes(self, path: str) -> list[str]:
         """Returns what a file includes, and each header name that one of its macros holds, which may be included."""
         statements = self.file(path).statements
-        named = (text.partition(" ")[2].strip() for directive, text in statements if directive == "define")
+        named = (
+            "".join(text.split(None, 1)[1:]).strip()
+            for directive, text in statements
+            if directive == "define"
+        )
         return [
             *(text for directive, text in statements if directive.startswith("include")),
             *filter(_HEADER.fullmatch, named),

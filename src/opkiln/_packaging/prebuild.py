@@ -55,7 +55,8 @@ def still_fitting(request: Request, folder: Path) -> Iterator[tuple[Path, Label]
 
 
 def _flag_variables() -> str:
-    return digest.of_value([read_words(variable) for variable in ("CPPFLAGS", "CFLAGS", "CXXFLAGS")])
+    compiling = [read_words(variable) for variable in ("CPPFLAGS", "CFLAGS", "CXXFLAGS")]
+    return digest.of_value([*compiling, *filter(None, [read_words("LDFLAGS")])])
 
 
 def _for_wheel(request: Request) -> Request:

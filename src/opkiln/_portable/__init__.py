@@ -24,7 +24,9 @@ class Adapter(Framework):
     def __init__(self) -> None:
         self.facts = {"opkiln ABI": f">={ABI_VERSION}"}
         headers = hashlib.sha256()
-        for path in sorted(f"{top}/{name}" for top, _, names in os.walk(self.folder) for name in names):
+        for path in sorted(
+            f"{top}/{name}" for top, _, names in os.walk(self.folder) for name in names if name.endswith(".h")
+        ):
             with open(path, "rb") as file:
                 headers.update(file.read())
         self.identity = [headers.hexdigest()]

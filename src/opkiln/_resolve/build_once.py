@@ -70,6 +70,8 @@ def _in_one_process(
                 if result is None:
                     return produce(target, store, force, lock)
         except OSError as error:
+            if error.errno is None:  # not the system's: the program's own, as from a signal handler
+                raise
             lost_races += 1
             if error.errno in LOST_RACE and lost_races < _MOST_BUILDS:  # as when the cache is deleted
                 continue

@@ -14,7 +14,8 @@ _PATH_OPTIONS = (*FOLDER_OPTIONS, *FORCED_INCLUDE_OPTIONS)
 _TAKE_A_VALUE = (*_PATH_OPTIONS, "-D", "-U", "-l", "-o", "-x", "-Xlinker", "-Xcompiler", "-Xptxas", "-Xclang")
 # A name with a flag in it, or a macro's value in which one follows, outside quotes.
 _HOLDS_A_FLAG = (
-    r"""-|[^=]*\s-|[^"']*\s-([DU][A-Z_\d]+\b|D\w+=|I[./\w]*/|Iinclude|O[0-3s]\b|std=|march=|fopenmp|Wall)"""
+    r"""-|[^=]*\s-|(?!\w+=-[A-Za-z-])[^"']*\s-"""
+    r"""([DU][A-Z_\d]+\b|D\w+=|I[./\w]*/|Iinclude|O[0-3s]\b|std=|march=|fopenmp|Wall)"""
 )
 _DEPENDENCY_FLAGS = (
     "-MD", "-MMD", "-MP", "--write-dependencies", "--write-user-dependencies",
@@ -139,7 +140,7 @@ def why_swallowed(flags: Sequence[str], cwd: str) -> str | None:
     own = (flag for before, flag in zip(("", *flags), flags, strict=False) if not before.startswith("-X"))
     for option, value in split_options(own, (*_PATH_OPTIONS, "-D", "-U", "-l")):
         if option in _PATH_OPTIONS:
-            is_mistaken: object = re.search(r"^[\s-]|\s-", value) and not os.path.exists(
+            is_mistaken: object = re.search(r"^\s|^-.|\s-", value) and not os.path.exists(
                 os.path.join(cwd, value)
             )
         else:

@@ -88,11 +88,12 @@ def hand_over(name: str, reason: str | UnavailableError, build: Callable[[], _T]
         raise UnavailableError(f"{reason}\ntorch's own builder failed too: {error}") from error
 
 
-def with_cuda_settings(request: Request) -> Request:
+def with_cuda_settings(request: Request, through_shell: bool) -> Request:
     """Adds what torch takes, for an extension with CUDA, from the environment and from its module's variables."""
     stock = vars(sys.modules[NAME]) if NAME in sys.modules else {}
     headers, libraries = cuda_extras()
-    common = tuple(shlex.split(" ".join(stock.get("COMMON_NVCC_FLAGS", NVCC_FLAGS))))
+    common = tuple(stock.get("COMMON_NVCC_FLAGS", NVCC_FLAGS))
+    common = tuple(shlex.split(" ".join(common))) if through_shell else common
     has_host = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in (*common, *request.cudaflags))
     host = [] if has_host else words_of("CC")[1][:1]
     return request._replace(

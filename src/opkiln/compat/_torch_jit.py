@@ -52,6 +52,14 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         raise UnavailableError(f"extension {name!r}: opkiln does not build SYCL.")
     if reason := _stock.why_only_torch(list(sources), has_cuda or "cudnn" in str(options.ldflags)):
         raise OnlyTorch(reason)
+    options = options._replace(
+        cflags=_as_text(options.cflags),
+        cudaflags=_as_text(options.cudaflags),
+        ldflags=_as_text(options.ldflags),
+    )
+    # `$$` is how a `$` gets past ninja to the shell.
+    if mark := re.search(r"`|\$\$", f"{options.cflags}{options.cudaflags}{options.ldflags}"):
+        raise OnlyTorch(f"its flags have {mark[0]}, which needs a shell")
     # torch compiles in the build directory, so relative flags and inline code's includes start there.
     directory = absolute(os.fspath(options.build_directory)) if options.build_directory else None
     root = (
@@ -82,12 +90,16 @@ def request_for(name: str, sources: Sequence[str], texts: Mapping[str, str], opt
         cuda="required" if options.with_cuda else None,
         style=Style(opkiln_defaults=False, c_as_cxx=True),
     )
-    return _stock.with_cuda_settings(request) if has_cuda else request
+    return _stock.with_cuda_settings(request, through_shell=True) if has_cuda else request
+
+
+def _as_text(flags: Iterable[str] | None) -> str:
+    return flags if isinstance(flags, str) else " ".join(map(os.fspath, flags or ()))
 
 
 def _split_flags(name: str, flags: Iterable[str] | None) -> tuple[str, ...]:
     """Splits flags as torch's shell would, so one item may hold several, or quotes. Nothing is expanded."""
-    text = flags if isinstance(flags, str) else " ".join(map(os.fspath, flags or ()))
+    text = _as_text(flags)
     try:
         return tuple(shlex.split(text))
     except ValueError:

@@ -47,8 +47,10 @@ def build_tree(context: BuildContext, source_dir: str) -> Iterator[Tree]:
             home = context.folder()
         os.utime(home)
         before = size_of_tree(home)
-        yield Tree(context, home, stack)
-        add_to_tally(context.store, size_of_tree(home) - before)
+        try:
+            yield Tree(context, home, stack)
+        finally:
+            add_to_tally(context.store, size_of_tree(home) - before)
 
 
 def _read_state(tree: Path) -> dict[str, Inputs] | None:
