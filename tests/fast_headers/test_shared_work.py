@@ -289,3 +289,11 @@ def test_an_error_in_a_source_is_not_hidden_by_the_shared_work(tiny, monkeypatch
 
     with pytest.raises(opkiln.BuildError, match=r"^\S*\d.cpp:2:.*oops"):
         load(tiny, 7, body="tiny::count() + oops")
+
+
+@pytest.mark.parametrize(("tested", "is_rewritten"), [("TINY_STEP 1", True), ("TINY_STEP 2", False)])
+def test_only_a_tested_version_of_the_library_is_rewritten(tiny, tested, is_rewritten):
+    tiny.tested = tested
+
+    assert load(tiny, 1).f0() == 1
+    assert (SUPPORT in tiny.compiled()) == is_rewritten
