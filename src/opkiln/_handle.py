@@ -13,7 +13,7 @@ from opkiln._base.forks import is_importing_for_opkiln, registering
 from opkiln._base.graph import walk
 from opkiln._base.threads import package_of, stack_of
 from opkiln._base.tracing import runs_while_tracing
-from opkiln._load.hooks import Hook, Hooks
+from opkiln._load.hooks import Hook, Hooks, lock_for
 from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Handle:
         self.callbacks = dict(callbacks or {})
         self.ops = Operators(self)
         self.origin: str | None = None
-        self.hooks = Hooks(request.name, self.ops, self._hide_operators)
+        self.hooks = Hooks(self.ops, self._hide_operators)
         for hook in hooks:
             self.hooks.add(hook)
 
@@ -81,7 +81,7 @@ class Handle:
         if name not in loaded.opened.names:
             raise AttributeError(_unknown_operator(self.request, name, loaded))
         operator = loaded.operator(name)
-        with self.hooks.lock():
+        with lock_for(loaded):
             if loaded is self.hooks.published:
                 vars(self.ops)[name] = operator  # later reads never come here
             return operator

@@ -1,6 +1,7 @@
 """Hooks, status, pickling and siblings."""
 
 import functools
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -273,3 +274,20 @@ def test_a_hook_that_raised_is_replaced_by_its_new_definition(project):
     extension.load()
 
     assert seen == ["mended"]
+
+
+def test_two_names_for_one_library_both_wait_for_their_shared_hook(project):
+    path, started, finished = project.answer().build(), threading.Event(), []
+    copy = shutil.copy(path, project.root / "copy.so")
+    first, second = (project.extension(name, library=copy) for name in ("first", "second"))
+
+    def slow(ops):
+        started.set()
+        time.sleep(0.3)
+        finished.append(True)
+
+    first.on_load(slow), second.on_load(slow)
+    threading.Thread(target=first.load).start()
+    started.wait()
+
+    assert second.ops.answer() == 1 and finished == [True]

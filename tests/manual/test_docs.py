@@ -39,8 +39,18 @@ def test_the_schema_takes_the_manuals_declarations_and_refuses_mistakes():
     texts += [path.read_text() for path in (REPOSITORY / "tests").rglob("opkiln.toml")]
 
     assert len(texts) > 3 and all(validator.is_valid(tomllib.loads(text)) for text in texts)
-    for line in ("sorces = []", "openmp = 1", "cflags = '-O2'", "cuda = true", "specializations.a.x = 1"):
-        assert not validator.is_valid(tomllib.loads(f"[extensions.a]\nframework = 'jax'\n{line}")), line
+    for line in (
+        "sorces = []",
+        "openmp = 1",
+        "cflags = '-O2'",
+        "cuda = true",
+        "specializations.a.x = 1",
+        "cpu_variants = ['avx9']",
+        "cmake.sourcedir = '.'",
+    ):
+        assert not validator.is_valid(
+            tomllib.loads(f"[extensions.a]\nframework = 'jax'\nsources = 'a.c'\n{line}")
+        ), line
 
 
 def test_the_reference_has_every_setting_command_and_name():

@@ -22,21 +22,23 @@ _running: dict[tuple[Loaded, Hashable], int] = {}
 """The thread of each."""
 
 
+def lock_for(loaded: Loaded) -> contextlib.AbstractContextManager[None]:
+    """Returns the hooks' lock. All builds of an extension share it, since one handle has each in turn."""
+    return exclusive(f"running the hooks of extension {loaded.request.name!r}")
+
+
 class Hooks:
     """The hooks of one extension. Each runs once for each library, before other threads see that library."""
 
-    def __init__(self, name: str, ops: object, hide_operators: Callable[[], None]) -> None:
-        self._name, self._ops, self._hide_operators = name, ops, hide_operators
+    def __init__(self, ops: object, hide_operators: Callable[[], None]) -> None:
+        self._ops, self._hide_operators = ops, hide_operators
         self.functions: dict[Hashable, Hook] = {}
         self.published: Loaded | None = None
         """The library, once every hook has finished."""
         self._failed: Hashable = None
-        self._has_begun = False
+        self._begun: Loaded | None = None
+        """The library whose hooks were begun last."""
         self._in_hook = threading.local()
-
-    def lock(self) -> contextlib.AbstractContextManager[None]:
-        """Returns the lock that all builds of an extension share, since one handle goes from one to the next."""
-        return exclusive(f"running the hooks of extension {self._name!r}")
 
     def visible(self) -> Loaded | None:
         """Returns the library for this thread. A hook's own thread sees it before the others do."""
@@ -52,15 +54,15 @@ class Hooks:
         if self._failed in self.functions and _name_of(self.functions[self._failed]) == name:
             identity, self._failed = self._failed, None  # the corrected definition of a hook that raised
         self.functions[identity] = hook
-        if self._has_begun:
-            with self.lock():  # a load in another thread ends first
+        if self._begun:
+            with lock_for(self._begun):  # a load in another thread ends first
                 if self.published:
                     self.run(self.published)
 
     def run(self, loaded: Loaded) -> None:
         """Runs the hooks that this library has not had, and then publishes it."""
-        self._has_begun = True
-        with self.lock():
+        self._begun = loaded
+        with lock_for(loaded):
             outer = getattr(self._in_hook, "loaded", None)
             if loaded is not self.published or any(
                 (loaded, each) not in _finished for each in [*self.functions]

@@ -15,7 +15,7 @@ from opkiln._cache.location import readable_stores
 from opkiln._formats import Library
 from opkiln._frameworks import Opened, Runtime
 from opkiln._resolve import Known, Resolved, resolve
-from opkiln._resolve.verdict import TO_LOAD, judge
+from opkiln._resolve.verdict import TO_LOAD, Need, judge
 from opkiln._spec.request import Request
 
 
@@ -144,12 +144,9 @@ def _check(resolved: Resolved, runtime: Runtime) -> None:
     """Raises LoadError if the library does not fit this machine, or what this process has loaded."""
     request, library, framework, _ = resolved
     if reasons := judge(library.record, TO_LOAD, framework.facts):
-        remedy = (
-            ""
-            if "LD_PRELOAD" in reasons[0]
-            else " Build it for this machine: check its flags and architectures."
-        )
-        raise LoadError(f"{'; '.join(reasons)}.{remedy}")
+        is_for_elsewhere = judge(library.record, Need(), framework.facts)
+        remedy = " Build it for this machine: check its flags and architectures." if is_for_elsewhere else ""
+        raise LoadError(f"{'' if is_for_elsewhere else 'it '}{'; '.join(reasons)}.{remedy}")
     claims = set(runtime.claims(library))
     for other in _registry.values():
         same_extension = (other.request.name, other.request.root) == (request.name, request.root)

@@ -348,7 +348,16 @@ FIELDS = {
     "cpu_variants": Field(_cpu_variants, _STRINGS, "[CPU levels](cuda.md#cpu-levels)."),
     "cmake": Field(
         _cmake,
-        {"type": "object", "properties": {"source_dir": _STRING, "target": _STRING, "options": _SCALARS}},
+        {
+            "type": "object",
+            "properties": {
+                "source_dir": _STRING,
+                "source-dir": _STRING,
+                "target": _STRING,
+                "options": _SCALARS,
+            },
+            "additionalProperties": False,
+        },
         'In place of `sources`: `{"source_dir": ..., "target": ..., "options": {...}}`. See '
         "[CMake](cmake.md).",
     ),
