@@ -455,8 +455,16 @@ def test_a_loaded_library_wins_over_the_run_path(project):
     user = shared(project, "user.c", CALLS_F, "-laudit_rival", ORIGIN)
     assert_fine(user)
 
-    text = project.fail(
-        f"import ctypes; ctypes.CDLL('{rival}'); opkiln.Extension('user', framework='ctypes', library='{user}').load()"
+    text = project.run(
+        f"""
+        import ctypes
+        from opkiln._audit import explain_load
+        ctypes.CDLL("{rival}")
+        try:
+            ctypes.CDLL("{user}")
+        except OSError as error:
+            print(explain_load("{user}", str(error)))
+        """
     )
 
     assert f"{rival} is in use, and lacks it\n    {project.root}/libaudit_rival.so exports it" in text

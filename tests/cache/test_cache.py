@@ -129,7 +129,7 @@ def test_clear_spares_a_running_process_a_build_in_flight_and_strangers_files(pr
     assert done.returncode == 0 and "in use" in done.stdout
     assert not unused.exists() and all(path.exists() for path in strangers)
     assert output_of(builder) == "3"
-    assert in_use.ops.answer() == 4321 and os.path.exists(in_use._handle.loaded.library.path)
+    assert in_use.ops.answer() == 4321 and os.path.exists(in_use._handle.hooks.published.library.path)
 
 
 def test_what_a_killed_build_left_is_swept(project):

@@ -87,7 +87,7 @@ def test_the_commands_are_torchs(project):
     program("ninja")
     for name in ("a.cpp", "b.c", "s.S", "k.cu", "include/empty.h"):
         project.write(name, "")
-    toolkit = nvcc.Toolkit("", os.path.dirname(os.path.dirname(real_nvcc())), (), (), (), (), {})
+    toolkit = nvcc.Installation("", os.path.dirname(os.path.dirname(real_nvcc())), (), (), (), (), {})
     (project.folder / "toolkit").mkdir()
     whole = (
         nvcc.with_nvvm(toolkit, f"{project.folder}/toolkit") or real_nvcc()

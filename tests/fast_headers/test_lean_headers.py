@@ -10,7 +10,7 @@ import pytest
 import opkiln
 from opkiln._builder import depfile
 from opkiln._fast_headers import bodies
-from opkiln._fast_headers.omissions import survey
+from opkiln._fast_headers.omissions import omissions_in
 from opkiln._frameworks.torch.headers import RECIPE
 from opkiln._spec.request import Request
 from opkiln._target import find_framework
@@ -159,7 +159,7 @@ def headers(request, tmp_path_factory):
 
     bare = set(depfile.parse_rule(run(*lean, *stock, "-M"), str(folder)))
     full_text = run(*stock, "-E", "-dD")
-    return request.param, survey(full_text, {*bare, "door.h"}), full_text, bare
+    return request.param, omissions_in(full_text, {*bare, "door.h"}), full_text, bare
 
 
 def test_an_if_on_any_macro_that_is_left_out_would_be_checked(headers):

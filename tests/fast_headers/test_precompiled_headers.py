@@ -184,7 +184,7 @@ def test_warm_serves_clang_and_a_first_build(project, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "doors", "macros"),
+    ("text", "umbrella_headers", "macros"),
     [
         ("// note\n/* more */\n#include <torch/extension.h>\nint x;", ["torch/extension.h"], set()),
         ('\ufeff#include <vector>\r\n#include "torch/torch.h"\r\n', ["torch/extension.h"], set()),

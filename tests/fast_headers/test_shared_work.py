@@ -207,13 +207,13 @@ def test_a_wheel_takes_no_header_and_no_object_made_with_one(tiny, monkeypatch):
     assert (tiny.compiled(), used()) == (sources, [])
 
 
-def test_sources_with_different_doors_share_the_common_one(tiny, monkeypatch):
+def test_sources_with_different_umbrella_headers_share_the_common_one(tiny, monkeypatch):
     monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
     used = precompiled_uses(tiny)
     for name, before in (("a", ""), ("b", ""), ("c", ""), ("d", "#include <second.h>\n")):
         tiny.write(f"{name}.cpp", f"{before}#include <umbrella.h>\n")
 
-    tiny.extension("doors", ["a.cpp", "b.cpp", "c.cpp", "d.cpp"]).build()
+    tiny.extension("several", ["a.cpp", "b.cpp", "c.cpp", "d.cpp"]).build()
 
     assert used() == ["a.cpp", "b.cpp", "c.cpp", "d.cpp"]
 

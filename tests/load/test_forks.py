@@ -29,7 +29,7 @@ PRELUDE = """
 @pytest.mark.parametrize(
     ("event", "subject"),
     [
-        ("exec", "_loader.py"),
+        ("exec", "registry.py"),
         ("exec", "runner.py"),
         ("subprocess.Popen", "answer.c"),
         ("ctypes.dlopen", "answer.so"),

@@ -7,7 +7,8 @@ import pytest
 
 import opkiln
 from opkiln._base.settings import read_settings
-from opkiln._builder.plan import Plan
+from opkiln._builder.context import open_context
+from opkiln._cache.location import writable_store
 from opkiln._target import Target
 from tests.support import finish, output_of
 
@@ -165,10 +166,12 @@ def test_a_pattern_takes_every_source_or_says_what_it_leaves(project, caplog):
     ],
 )
 def test_only_a_level_for_the_host_replaces_its_default(project, flags, has_default):
+    program("nvcc")
     project.write("a.cu", "")
     request = project.extension("a", ["a.cu"], cudaflags=flags)._handle.request
 
-    assert (Plan(Target(request, read_settings())).compile_flags("cuda")[0] == "-O3") == has_default
+    with open_context(Target(request, read_settings()), writable_store(str(project.cache))) as context:
+        assert (context.flags["cuda"][0] == "-O3") == has_default
 
 
 def test_a_setup_script_links_its_extra_arguments_after_its_libraries(project):
