@@ -342,9 +342,13 @@ def test_a_library_that_needs_python_does_not_fail_cmakes_test_of_the_compiler(p
 
 def test_a_project_that_enables_cuda_is_told_of_the_cuda_field(project, monkeypatch, caplog):
     program("nvcc")
-    monkeypatch.setenv("CUDAARCHS", "80")  # an older CMake finds no default in a newer nvcc
+
     project.write("k.cu", 'extern "C" int value() { return __CUDACC_VER_MAJOR__ > 0; }')
-    extension = small(project, "enable_language(CUDA)\ntarget_sources(p PRIVATE k.cu)", "int unused;")
+    extension = small(
+        project,
+        "enable_language(CUDA)\ntarget_sources(p PRIVATE k.cu)\nset_target_properties(p PROPERTIES CUDA_ARCHITECTURES 80)",
+        "int unused;",
+    )
 
     with monkeypatch.context() as patch, pytest.raises(opkiln.BuildError, match='cuda="required"'):
         patch.setenv("CUDACXX", "/nowhere/nvcc")

@@ -127,7 +127,8 @@ def test_the_commands_are_torchs(project):
             # torch leaves nvcc its default host, and gives its device link flags that only a compile reads.
             moot = r"-ccbin .*/c\+\+" + r"|-D.*|--expt.*" * (step == "-dlink")
             # For a link, setuptools repeats the compile's flags, and has no run path of Python's own.
-            moot += r"|-(D.*|O3|g|W[a-z-]+|fwrapv|Wl,-rpath,.*)" * (step == "link")
+            # opkiln links the OpenMP runtime of a source that is compiled for it.
+            moot += r"|-(D.*|O3|g|W[a-z-]+|fwrapv|fopenmp|Wl,-rpath,.*)" * (step == "link")
             if differing := {
                 word for word in meaning(words) ^ meaning(theirs[step]) if not re.fullmatch(moot, word)
             }:

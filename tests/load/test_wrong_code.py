@@ -10,7 +10,7 @@ from opkiln._base.settings import read_settings
 from opkiln._builder.context import open_context
 from opkiln._cache.location import writable_store
 from opkiln._target import Target
-from tests.support import finish, output_of
+from tests.support import finish, output_of, program
 
 CALLS = "int part(void);\nint answer(void) { return part(); }"
 
