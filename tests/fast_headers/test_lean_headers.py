@@ -147,7 +147,7 @@ def headers(request, tmp_path_factory):
     """What the lean headers leave out when no name calls for more."""
     folder = tmp_path_factory.mktemp("headers")
     torch = find_framework("torch")
-    flags = ["g++", *torch.compile_flags(Request("x", "torch", "/"), "c++"), "-x", "c++"]
+    flags = ["g++", *torch.compile_flags(Request("x", "torch", "/"), "c++", False), "-x", "c++"]
     stock = [f"-isystem{path}" for path in (*torch.include_dirs(), sysconfig.get_path("include"))]
     lean = [f"-isystem{overlay.folder}" for overlay in RECIPE.overlays]
     (folder / "door.h").write_text(f"#include <{request.param}>\n")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from opkiln._base.errors import BuildError
+from opkiln._base.errors import BuildError, OpkilnError
 from opkiln._base.log import warn_once
 from opkiln._cache.location import writable_store
 from opkiln._cache.locks import BuildLock
@@ -69,8 +69,12 @@ def _in_one_process(
                     return Built(found, current=True)
                 if result is None:
                     return produce(target, store, force, lock)
-        except OSError as error:
-            if error.errno is None:  # not the system's: the program's own, as from a signal handler
+        except (OSError, OpkilnError) as error:
+            # One without a number is not the system's but the program's, such as a signal handler's TimeoutError.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if isinstance(cause, TimeoutError) and cause.errno is None:
+                raise cause from None
+            if not isinstance(error, OSError):
                 raise
             lost_races += 1
             if error.errno in LOST_RACE and lost_races < _MOST_BUILDS:  # as when the cache is deleted
