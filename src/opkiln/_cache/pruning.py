@@ -15,8 +15,9 @@ from opkiln._cache import digest
 from opkiln._cache.pins import unless_pinned
 from opkiln._cache.publish import CONTENTS, TALLY, WORK_PIN
 from opkiln._cache.store import ARTIFACT_KINDS, Store
+from opkiln._formats import PCH_SPECS
 
-_FILE_KINDS = ("manifests", "notes", "orders", "logs")
+_FILE_KINDS = ("manifests", "notes", PCH_SPECS, "logs")
 _TREE_KINDS = ("trees",)
 _OUR_NAME = re.compile(rf"[0-9a-f]{{{digest.LENGTH}}}(\.log)?")
 # Pruning a little further than needed spares the next build another walk.
@@ -159,7 +160,7 @@ def _is_whole(store: Store, entry: Entry) -> bool:
         if entry.kind in ARTIFACT_KINDS:
             actual = {file: digest.of_file(os.path.join(entry.path, file))[0] for file in entry.files}
             return digest.of_value(actual) == name
-        if entry.kind in ("manifests", "notes", "orders"):
+        if entry.kind in ("manifests", "notes", PCH_SPECS):
             return store.read_note(name, entry.kind) is not None
     except OSError:
         return False
