@@ -18,13 +18,16 @@ SAMPLES = {
     "gsplat": ("AdamCUDA.cu", "RasterizeToPixels3DGSFwd.cu", "Adam.cpp"),
     "torch-cluster": ("knn_cuda.cu", "knn_cpu.cpp"),
 }
-# It notes each compile's processor time. With ONLY set, it makes an empty object of any other source.
+# It notes each compile's processor time. With ONLY set, it makes an empty object of any other source,
+# and links nothing.
 WRAPPER = """
     #!{python} -IS
     import os, sys
     words = sys.argv[1:]
     sources = [os.path.basename(word) for word in words if word.endswith((".cu", ".cpp")) and "-o" in words]
     is_timed = sources and "-c" in words and "tmpxft" not in str(words) and "cudafe" not in str(words)
+    if "ONLY" in os.environ and "-shared" in words:
+        sys.exit(open(words[words.index("-o") + 1], "w").close())
     if not is_timed:
         os.execvp({real!r}, [{real!r}, *words])
     if sources[0] not in os.environ.get("ONLY", sources[0]).split():
@@ -71,8 +74,9 @@ def build(name, command, **extra):
 if __name__ == "__main__":
     for name in sys.argv[1:] or PROGRAMS:
         done, seconds, ours = build(name, ["-m", "opkiln", "run"])
-        if done.returncode:
+        if done.returncode or "left to torch" in done.stderr:
             sys.exit(done.stderr)
+        print(*(line for line in done.stderr.splitlines() if " again, since" in line), sep="\n")
         theirs = dict(build(name, [], ONLY=" ".join(SAMPLES[name]))[2])  # this fails, after its compiles
         heading(name, "torch")
         for source in SAMPLES[name]:

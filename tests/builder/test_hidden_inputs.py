@@ -1,5 +1,6 @@
 """Inputs that the tools do not list by themselves. Each case gives 1, makes its change, and must then give 2."""
 
+import json
 import subprocess
 
 import pytest
@@ -193,3 +194,22 @@ def test_a_cache_inside_the_project_is_no_part_of_it(project, monkeypatch):
     opkiln.load_inline("other", 'extern "C" int answer() { return 9; }', framework="ctypes")
 
     assert answers(project, lambda: project.write("v1/value.h", TWO), "**/*.cpp") == (1, 2)
+
+
+def test_headers_that_reach_each_other_through_dots_are_noted_once_each_and_can_be_shadowed(project):
+    count = 30
+    for number in range(count):
+        onward = f'"../{"ab"[(number + 1) % 2]}/{number + 1}.h"' if number + 1 < count else '"last.h"'
+        project.write(f"include/{'ab'[number % 2]}/{number}.h", f"#include {onward}")
+    project.write("include/last.h", "#define VALUE 1")
+    project.write("main.c", '#include "a/0.h"\nint answer(void) { return VALUE; }')
+    extension = project.extension("dots", ["main.c"], include_dirs=["include"])
+    assert extension.load().answer() == 1
+    noted = [
+        json.loads(path.read_text().partition(" ")[2])["inputs"] for path in project.cached("manifests/*")
+    ]
+
+    project.write("include/b/last.h", "#define VALUE 2")
+
+    assert extension.load().answer() == 2
+    assert max(len(inputs["project"]["files"]) for inputs in noted) < 3 * count

@@ -117,7 +117,7 @@ class BuildContext:
         path = os.path.join(self.root, path)
         if is_within_any(path, [self.store.path("texts")]):
             return True
-        return os.path.isfile(path) and not is_within_any(path, [*self.fixed, *self.system])
+        return not is_within_any(path, [*self.fixed, *self.system]) and os.path.isfile(path)
 
     def run(self, argv: Sequence[str], tuning: Sequence[str] = (), extra: Mapping[str, str] = {}) -> Outcome:
         """Runs a tool, and once more alone if it lacked memory or processes.

@@ -13,7 +13,7 @@ from typing import Any
 from opkiln._cache import digest
 from opkiln._cache.inputs import answer_to, no_files
 from opkiln._cache.mentions import mentions_in, mentions_of
-from opkiln._cache.path_map import PathMap, is_within_any
+from opkiln._cache.path_map import PathMap
 from opkiln._formats import FileState, Inputs
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
@@ -31,7 +31,9 @@ class Observer:
     def __init__(
         self, paths: PathMap, fixed: Sequence[str], system: Sequence[str], expected: Iterable[str] = ()
     ) -> None:
-        self._paths, self._fixed, self._system = paths, fixed, system
+        self._paths = paths
+        # As prefixes, since each of many thousand paths is tested.
+        self._fixed, self._system = (tuple(f"{folder}/" for folder in each) for each in (fixed, system))
         self.inputs = no_inputs()
         self.unsettled: set[str] = set()
         """Files that changed, or may have, after the tool started."""
@@ -118,25 +120,37 @@ class Observer:
                 self._descend("/", _tree_of(name, {}))
             else:
                 _tree_of(name, tree)
-        for folder in dict.fromkeys(folders):
+        for folder in dict.fromkeys(map(self._plain, folders)):
             if not self._is_fixed(folder):
                 self._descend(folder, tree)
+
+    def _plain(self, folder: str) -> str:
+        """Returns a folder of the project without its `..`. Includes with those spell it in many ways."""
+        plain = os.path.normpath(folder)
+        labels = {self._paths.to_placeholder(each).partition("/")[0] for each in (folder, plain)}
+        if len(labels) == 1 and ".." in folder and not self._is_system(folder) and not self._is_system(plain):
+            with contextlib.suppress(OSError):
+                return plain if os.path.samefile(folder, plain) and labels != {""} else folder
+        return folder
 
     def _descend(self, folder: str, tree: Tree) -> None:
         try:
             settled = digest.settled_fingerprint(os.stat(folder))
-            present = {*os.listdir(folder), ".."}
+            present = {entry.name: entry for entry in os.scandir(folder)}
         except OSError:
-            present, settled = set(), None
+            present, settled = {}, None
         missing = []
         for name, inner in tree.items():
-            path = os.path.join(folder, name)
-            if name not in present or not os.path.exists(path):
+            if not (entry := present.get(name)) and name != "..":
                 missing.append(name)
-                settled = None if name in present else settled  # a dangling link can come to life
+                continue
+            path = entry.path if entry else self._plain(os.path.join(folder, name))
+            if (not entry or entry.is_symlink()) and not os.path.exists(path):
+                missing.append(name)
+                settled = None  # a dangling link can come to life
             elif inner:
                 self._descend(path, inner)
-            elif os.path.isfile(path) and not self._is_fixed(path):
+            elif entry and entry.is_file() and not self._is_fixed(path):
                 self._note(path, with_content=False)
         if missing:
             _add_absent(self._facts(folder), self._paths.to_placeholder(folder), ["/".join(missing), settled])
@@ -166,10 +180,10 @@ class Observer:
         return self.inputs["toolchain" if self._is_system(path) else "project"]
 
     def _is_fixed(self, path: str) -> bool:
-        return is_within_any(path, self._fixed)
+        return f"{path}/".startswith(self._fixed)
 
     def _is_system(self, path: str) -> bool:
-        return is_within_any(path, self._system)
+        return f"{path}/".startswith(self._system)
 
 
 def no_inputs() -> Inputs:
