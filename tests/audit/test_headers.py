@@ -135,7 +135,7 @@ def test_no_headers_no_libclang_and_wrong_usage_name_the_remedy(project, monkeyp
     assert "there is no header at" in command(library, "--headers", project.root)[2]
 
     monkeypatch.setitem(sys.modules, "clang", None)
-    assert "pip install 'opkiln[audit]'" in command(library, "--headers", project.write("a.h", ""))[2]
+    assert "pip install '.[audit]'" in command(library, "--headers", project.write("a.h", ""))[2]
 
     for arguments in ([library, "-DX"], ["a.whl", "--headers", "."]):
         with pytest.raises(SystemExit, match="2"):
