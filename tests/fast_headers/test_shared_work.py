@@ -6,7 +6,9 @@ import pytest
 
 import opkiln
 from opkiln._base.settings import read_settings
+from opkiln._cache.store import Store
 from opkiln._fast_headers import bodies, pch
+from opkiln._fast_headers.warm import warm
 from opkiln._frameworks.ctypes import Adapter
 from opkiln._frameworks.recipe import HeaderRecipe, Overlay, SupportRecipe
 from opkiln._resolve import resolve
@@ -297,3 +299,13 @@ def test_only_a_tested_version_of_the_library_is_rewritten(tiny, tested, is_rewr
 
     assert load(tiny, 1).f0() == 1
     assert (SUPPORT in tiny.compiled()) == is_rewritten
+
+
+def test_warm_serves_the_flags_of_a_recent_build_in_a_cache_that_has_no_header_yet(tiny):
+    used = precompiled_uses(tiny)
+    load(tiny, 1, cflags=["-O1"])
+
+    made = warm(Store(str(tiny.cache)), read_settings(), defaults=False)
+    load(tiny, 1, body="tiny::count() + 1", cflags=["-O1"])
+
+    assert [is_new for _, is_new in made] == [True] and used() == ["0.cpp"]

@@ -69,5 +69,6 @@ def _recent_specs(store: Store) -> Iterator[pch.PchSpec]:
     for entry in sorted(entries, key=lambda entry: -entry.used):
         if fields := store.read_note(os.path.basename(entry.path), PCH_SPECS):
             spec = pch.PchSpec(*fields)
-            if all(os.path.isdir(folder) for folder in spec.fixed):
+            # The store makes each of its own folders only when it first needs it.
+            if all(os.path.isdir(folder) or os.path.dirname(folder) == store.top for folder in spec.fixed):
                 yield spec
