@@ -126,11 +126,16 @@ class Observer:
 
     def _plain(self, folder: str) -> str:
         """Returns a folder of the project without its `..`. Includes with those spell it in many ways."""
-        plain = os.path.normpath(folder)
-        labels = {self._paths.to_placeholder(each).partition("/")[0] for each in (folder, plain)}
-        if len(labels) == 1 and ".." in folder and not self._is_system(folder) and not self._is_system(plain):
-            with contextlib.suppress(OSError):
-                return plain if os.path.samefile(folder, plain) and labels != {""} else folder
+        if (
+            ".." not in folder
+            or self._is_system(folder)
+            or self._is_system(plain := os.path.normpath(folder))
+        ):
+            return folder
+        label, plain_label = (self._paths.to_placeholder(each).partition("/")[0] for each in (folder, plain))
+        with contextlib.suppress(OSError):
+            if label and label == plain_label and os.path.samefile(folder, plain):
+                return plain
         return folder
 
     def _descend(self, folder: str, tree: Tree) -> None:

@@ -71,17 +71,18 @@ def _at_hand(target: Target, use: bool) -> Library | None:
 
 def _fetch_or_build(target: Target, store: Store, force: bool, lock: BuildLock) -> Built:
     """Fetches the library from the remote cache, or builds it. One process per machine runs this; the others wait."""
-    from opkiln._resolve.building import build
+    from opkiln._resolve.building import build, require_compiling
 
     if not target.settings.remote:
-        return build(target, store, force, lock, ())
+        return build(target, store, force, lock)
     from opkiln._resolve.remote import Remote
 
     remote = Remote(target, store)
     with remote.fetch_or_take_turn(force, may_wait=not lock.is_nested) as library:
         if library:  # 3. the remote cache
             return Built(library, current=True)
-        built = build(target, store, force, lock, remote.reasons)  # 4. a build
+        require_compiling(target, remote.reasons)
+        built = build(target, store, force, lock)  # 4. a build
         if built.current:
             remote.push(built.library)
         return built

@@ -25,11 +25,10 @@ if TYPE_CHECKING:
     from opkiln._builder.shortcuts import Shortcuts
 
 
-def build(target: Target, store: Store, force: bool, lock: BuildLock, from_remote: Iterable[str]) -> Built:
+def build(target: Target, store: Store, force: bool, lock: BuildLock) -> Built:
     """Compiles the target. An error in its sources is passed on to the processes that wait for `lock`."""
     from opkiln._builder.library import build_library, state_of_sources
 
-    require_compiling(target, from_remote)
     if not force and (turned_down := why_not_prebuilt(target)):
         warn_once(
             f"compiling {target.request.name} from its sources, since no shipped library fits: "
