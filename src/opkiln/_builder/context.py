@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opkiln._base.errors import BuildError
-from opkiln._base.log import warn_once
 from opkiln._builder import diagnostics, plan
 from opkiln._builder.requirements import require_tools
-from opkiln._builder.runner import Outcome, Runner
+from opkiln._builder.runner import Outcome, Runner, SharedSlots, compile_count
 from opkiln._builder.scan import Scanner
 from opkiln._cache import digest
 from opkiln._cache.observe import Observer, no_inputs
@@ -52,6 +51,9 @@ class BuildContext:
         self.root = target.request.root
         self.environment = child_environment(self.root, work) | (
             {"CCACHE_RECACHE": "1", "SCCACHE_RECACHE": "1"} if force else {}
+        )
+        self.slots = target.settings.shared_slots or SharedSlots(
+            lambda: compile_count(target.settings, target.framework.compile_memory, bool(target.gpu))
         )
         self.scanner = scanner_for(target)
         self.toolkit = self._probe_toolkit(target.gpu) if target.gpu else None
@@ -119,17 +121,8 @@ class BuildContext:
             return True
         return not is_within_any(path, [*self.fixed, *self.system]) and os.path.isfile(path)
 
-    def run(self, argv: Sequence[str], tuning: Sequence[str] = (), extra: Mapping[str, str] = {}) -> Outcome:
-        """Runs a tool, and once more alone if it lacked memory or processes.
-
-        `tuning` and `extra` trade memory for time, so the second try goes without them.
-        """
-        outcome = self.runner.run([*argv, *tuning], self.root, {**self.environment, **extra})
-        if outcome.out_of_memory or outcome.lacked_processes:
-            cause = "was killed for memory" if outcome.out_of_memory else "met the limit of processes"
-            warn_once(f"a compiler for {self.target.request.name!r} {cause}; trying it again alone")
-            outcome = self.runner.run(argv, self.root, self.environment, alone=True)
-        return outcome
+    def run(self, argv: Sequence[str], tuning: Sequence[str] = ()) -> Outcome:
+        return self.runner.run_with_retry(argv, self.root, self.environment, self.target.request.name, tuning)
 
     def error(self, step: str, outcome: Outcome, verdicts: str = "") -> BuildError:
         return diagnostics.build_error(

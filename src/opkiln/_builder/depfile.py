@@ -9,6 +9,11 @@ TARGET = "unit"
 _WORD = re.compile(r"(?:\\[ \t#]|[^ \t\n])+")
 
 
+def flags(rule: str) -> list[str]:
+    """Returns the flags that have a compiler write its list to the file `rule`."""
+    return ["-MD", "-MT", TARGET, "-MF", rule]
+
+
 def read_depfile(path: str, cwd: str) -> list[str]:
     with open(path, "rb") as file:
         return parse_rule(os.fsdecode(file.read()), cwd)

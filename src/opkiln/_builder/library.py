@@ -45,19 +45,10 @@ def build_library(
         if target.request.cmake:
             from opkiln._builder.cmake import build_target
 
-            built = _finish(context, *build_target(context, target.request.cmake, progress))
+            built = _finish(context, *build_target(context, target.request.cmake, shortcuts, progress))
         else:
-            try:
-                built = _from_sources(context, shortcuts, progress)
-            except BuildError as error:
-                if not shortcuts.give_up_after(error):
-                    raise
-                log.notice(
-                    f"compiling {name} again without the support object, which does not suit its flags"
-                )
-                built = _from_sources(context, shortcuts, progress)
+            built = _from_sources(context, shortcuts, progress)
     pruning.keep_within(store, target.settings.cache_size, started)
-    shortcuts.after_build()
     return built
 
 
@@ -130,13 +121,19 @@ def _from_sources(context: BuildContext, shortcuts: Shortcuts, progress: Progres
     units = [Unit(source, request.language(source)) for source in sources]
     compiled = Batch(context, shortcuts, units, progress).compile()
     progress.activity = f"building {request.name}: linking"
-    return _link(context, compiled, _own_macros(context, sources))
+    try:
+        return _link(context, compiled, _own_macros(context, sources))
+    except BuildError as error:
+        if not (any(unit.sliced for unit in compiled) and shortcuts.give_up_after(error)):
+            raise
+    log.notice(f"compiling {request.name} again unsliced, since the linker misses a definition")
+    return _from_sources(context, shortcuts, progress)
 
 
 def _link(context: BuildContext, compiled: Sequence[Compiled], macros: Mapping[str, str | None]) -> Built:
     request = context.target.request
     output = os.path.join(context.folder(), request.name + ("" if request.style.executable else ".so"))
-    objects = [unit.path for unit in compiled]
+    objects = [path for unit in compiled for path in unit.paths]
     linked = link(context, objects, output)
     cpu = (feature for compiler in context.compilers.values() for feature in compiler.cpu)
     described = record.describe(request.name, output, context.target.framework, objects, cpu, macros)

@@ -21,6 +21,8 @@ class Progress:
 
     def __init__(self, activity: str, outcome: str | None = None, plain: bool = False) -> None:
         self.activity, self._outcome = activity, outcome
+        self.expected_end: float | None = None
+        """By `time.monotonic`."""
         self._terminal = not plain and _is_terminal()
         self._started = time.monotonic()
         self._shown = False
@@ -55,12 +57,18 @@ class Progress:
                     "Call ext.load() on every rank before the process group starts, or run `opkiln build` first."
                 )
             if self._terminal:
-                line = f"opkiln: {self.activity} [{self._elapsed():.0f} s]"
+                line = f"opkiln: {self.activity}{self._time_left()} [{self._elapsed():.0f} s]"
                 log.write(f"\r\x1b[K{line[: _columns() - 1]}")
             elif self._said != self.activity:
                 self._said = self.activity
-                log.say(self._said)
+                log.say(self._said + self._time_left())
             delay = 0.5 if self._terminal else _PLAIN_INTERVAL_SECONDS
+
+    def _time_left(self) -> str:
+        left = (self.expected_end or 0) - time.monotonic()
+        if left < 1:
+            return ""
+        return f", about {left / 60:.0f} min left" if left >= 100 else f", about {left:.0f} s left"
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._started

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -59,23 +60,26 @@ class Outcome(NamedTuple):
 class SharedSlots:
     """The compiles that may run at once, in one build or in several."""
 
-    def __init__(self, count: int) -> None:
-        self._count = self._free = count
+    def __init__(self, count: int | Callable[[], int]) -> None:
+        """A function that counts them is not called while there is only one compile."""
+        self._count: Callable[[], int] = functools.cache(count) if callable(count) else lambda: count
+        self._taken = 0
         self._changed, self._closed = threading.Condition(), False
 
     @contextlib.contextmanager
     def __call__(self, wanted: int) -> Iterator[None]:
-        wanted = min(wanted, self._count)
         with self._changed:
-            self._changed.wait_for(lambda: self._free >= wanted or self._closed)
+            self._changed.wait_for(
+                lambda: not self._taken or self._taken + wanted <= self._count() or self._closed
+            )
             if self._closed:
                 raise Abandoned
-            self._free -= wanted
+            self._taken += wanted
         try:
             yield
         finally:
             with self._changed:
-                self._free += wanted
+                self._taken -= wanted
                 self._changed.notify_all()
 
     def close(self) -> None:
@@ -173,6 +177,26 @@ class Runner:
         if self._stopped:
             raise Abandoned
         return Outcome(argv, cwd, process.returncode if process else 1, output)
+
+    def run_with_retry(
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        environment: Mapping[str, str],
+        name: str,
+        tuning: Sequence[str] = (),
+        extra: Mapping[str, str] = {},
+    ) -> Outcome:
+        """Runs a tool for the extension `name`, and once more alone if it lacked memory or processes.
+
+        `tuning` and `extra` trade memory for time, so the second try goes without them.
+        """
+        outcome = self.run([*argv, *tuning], cwd, {**environment, **extra})
+        if outcome.out_of_memory or outcome.lacked_processes:
+            cause = "was killed for memory" if outcome.out_of_memory else "met the limit of processes"
+            log.warn_once(f"a compiler for {name!r} {cause}; trying it again alone")
+            outcome = self.run(argv, cwd, environment, alone=True)
+        return outcome
 
     @contextlib.contextmanager
     def _started(

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import functools
 import io
-import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from opkiln._base.namedtuple import cached_property
 from opkiln._cache import digest
 
 # Each branch starts with a plain character, which lets the search skip all others.
@@ -28,55 +26,22 @@ _COMMENT_OR_LITERAL = re.compile(
 )
 _DIRECTIVE = re.compile(r"\n[ \t]*#[ \t]*(\w*)[ \t]*(.*)")
 _HEADER = re.compile(r'([<"])([^>"]+)[>"]')
-_NAME = re.compile(r"namespace +\w+(?= *[;{\n])|[A-Za-z_]\w*(?:::\w+)*")
+_MANY_HEADERS = 40
+# A header in a folder, but for the system's and opkiln's own.
+_OF_A_LIBRARY = re.compile(r"(?!(sys|linux|arpa|netinet|opkiln)/).*/")
 WORD = re.compile(r"[A-Za-z_]\w*")
-CONDITIONS = ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef")
 
 
 class Statement(NamedTuple):
     directive: str
-    """Empty for a line of code."""
     text: str
-
-
-_CODE = Statement("", "")
 
 
 class File:
     def __init__(self, text: str) -> None:
-        self._code = without_comments(text)
-        self._mentioned: dict[tuple[str, ...], bool] = {}
-        self.statements: list[Statement] = []
-        pieces = _DIRECTIVE.split(f"\n{self._code}")
-        for code, directive, rest in itertools.zip_longest(pieces[::3], pieces[1::3], pieces[2::3]):
-            self.statements += [_CODE] if code and not code.isspace() else []
-            self.statements += [Statement(directive, rest.strip())] if directive else []
-
-    @cached_property
-    def names(self) -> frozenset[str]:
-        """Returns its identifiers with their qualifiers, and "namespace x" for each that is opened or used."""
-        code = re.sub(r'(?m)^(?![ \t]*#[ \t]*include).*".*$', _without_strings, self._code)
-        joined = "::".join(map(str.strip, code.split("::")))
-        names = {match[0] for match in _NAME.finditer(joined)}
-        opened = [name.split()[1] for name in names if " " in name]
-        return frozenset((*names, *opened))
-
-    def mentions(self, patterns: tuple[str, ...]) -> bool:
-        if patterns not in self._mentioned:
-            self._mentioned[patterns] = any(re.search(pattern, self._code) for pattern in patterns)
-        return self._mentioned[patterns]
-
-    @cached_property
-    def tested_macros(self) -> set[str]:
-        """Returns the names in its conditions, its own include guard aside."""
-        conditions = [text for directive, text in self.statements if directive in CONDITIONS]
-        return set(WORD.findall(" ".join(conditions))) - {self.guard()}
-
-    @cached_property
-    def macro_texts(self) -> list[tuple[str, list[str]]]:
-        """Returns each macro that it defines, with the names in its text."""
-        definitions = (WORD.findall(text) for directive, text in self.statements if directive == "define")
-        return [(words[0], words[1:]) for words in definitions if words]
+        self.statements = [
+            Statement(name, rest.strip()) for name, rest in _DIRECTIVE.findall(f"\n{without_comments(text)}")
+        ]
 
     def defined_macros(self) -> list[str]:
         return [
@@ -85,15 +50,6 @@ class File:
             if directive == "define"
             for name in WORD.findall(text)[:1]
         ]
-
-    def guard(self) -> str | None:
-        first = [statement for statement in self.statements[:3] if statement.directive != "pragma"][:2]
-        if [directive for directive, _ in first] != ["ifndef", "define"]:
-            return None
-        tested, defined = first
-        return (
-            tested.text if tested.text == defined.text and self.statements[-1].directive == "endif" else None
-        )
 
 
 class Scanner:
@@ -154,6 +110,15 @@ class Scanner:
             *(text for directive, text in statements if directive.startswith("include")),
             *filter(_HEADER.fullmatch, named),
         ]
+
+
+def may_be_large(scanner: Scanner, files: Sequence[str]) -> bool:
+    """Guesses whether a source with these files of the project's includes a large library."""
+    return len(files) > _MANY_HEADERS or any(
+        _OF_A_LIBRARY.match(header_name(text) or "") and not scanner.find(path, text)
+        for path in files
+        for text in scanner.includes(path)
+    )
 
 
 def _file_of(data: bytes) -> File:

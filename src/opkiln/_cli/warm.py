@@ -15,22 +15,16 @@ if TYPE_CHECKING:
 
 
 def add_to(commands: Commands) -> None:
-    summary = "precompile the installed frameworks' headers, for default flags and for those of recent builds"
+    summary = "build the slicer, and precompile the headers of recently compiled sources"
     parser = add_report(commands, "warm", summary, _execute)
-    parser.add_argument("--recent", action="store_true", help="only for the flags of recent builds")
+    parser.add_argument("--recent", action="store_true", help="only the latter")
 
 
 def _execute(arguments: argparse.Namespace) -> int:
     settings = read_settings()
     results = warm(writable_store(settings.cache_dir), settings, defaults=not arguments.recent)
-    headers = [
-        {"headers": spec.umbrella_headers, "flags": spec.chosen_flags(), "made": made}
-        for spec, made in results
-    ]
-    rows = [
-        ("made" if made else "up to date", ", ".join(spec.umbrella_headers), " ".join(spec.chosen_flags()))
-        for spec, made in results
-    ]
+    headers = [{"headers": [each.source], "flags": each.flags, "made": each.made} for each in results]
+    rows = [("made" if each.made else "up to date", each.source, " ".join(each.flags)) for each in results]
     nothing = "nothing to precompile" if settings.fast_headers else "OPKILN_FAST_HEADERS is 0: nothing to do"
     report(arguments, {"precompiled": headers}, table(rows) or [nothing])
     return 0

@@ -1,63 +1,70 @@
-"""Compiles less of a framework's headers: lean ones, precompiled ones, and the support object."""
+"""Compiles only what a source uses of its headers, and a GPU source as steps that are cached one by one."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Sequence
+import re
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from opkiln._base.errors import BuildError
 from opkiln._builder.context import BuildContext
-from opkiln._builder.objects import Unit
-from opkiln._builder.shortcuts import Headers, Preparation, Shortcuts
-from opkiln._fast_headers import pch, support
-from opkiln._fast_headers.choice import HeaderChoice, SupportHeaders
-from opkiln._fast_headers.sharing import shared_header
-from opkiln._frameworks.recipe import HeaderRecipe
+from opkiln._builder.scan import may_be_large
+from opkiln._builder.shortcuts import Product, Shortcuts, Task
+
+if TYPE_CHECKING:
+    from opkiln._fast_headers.sources import Sources
+
+_MISSES_A_DEFINITION = re.compile(
+    r"hidden symbol|undefined (hidden|protected)|opkiln_sliced_away|against undefined"
+)
 
 
 class FastHeaders(Shortcuts):
-    def __init__(self, context: BuildContext, recipe: HeaderRecipe) -> None:
-        self._context, self._recipe = context, recipe
-        self._due: set[str] = set()
-        # Decided once, whatever other processes note meanwhile.
-        self._support = support.support_for(context, recipe.support)
-        self.support_source = self._support.source if self._support else None
+    """A small source is compiled by one plain command, and the rest of this package is not even imported."""
 
-    def headers_for(self, source: str, language: str, folder: str) -> Headers:
-        if self._support and source == self._support.source:
-            return SupportHeaders(self._support, self._context.compilers[language].family)
-        unit = Unit(source, language)
-        return Headers() if language == "c" or unit.assembly else self.choice_for(unit, folder)
+    def __init__(self, context: BuildContext) -> None:
+        self._context = context
+        self._sources: Sources | None = None
+        self._lock = threading.Lock()
 
-    def choice_for(self, unit: Unit, folder: str) -> HeaderChoice:
-        offered = self._support if unit.language == "c++" else None
-        return HeaderChoice(self._context, self._recipe, offered, self._due, unit, folder)
-
-    def support_flags(self, given: list[str]) -> list[str]:
-        return self._support.flags(given) if self._support else given
-
-    def pinned_support(self) -> contextlib.AbstractContextManager[None]:
-        return self._support.pinned() if self._support else contextlib.nullcontext()
-
-    def foresee(self, sources: Sequence[str], jobs: Callable[[bool], int]) -> tuple[bool, Preparation | None]:
+    def compile(self, task: Task) -> Product | None:
         context = self._context
-        units = (Unit(source, "c++") for source in sources)
-        choices = {
-            unit.source: self.choice_for(unit, context.folder()) for unit in units if not unit.assembly
-        }
-        expects_support = any(map(HeaderChoice.expects_support, choices.values()))
-        if not (header := shared_header(context, choices, jobs(expects_support))):
-            return expects_support, None
-        return expects_support, Preparation(
-            functools.partial(header.make, context), header.users, header.rounds
+        is_fast = context.target.settings.fast_headers
+        is_large = (
+            is_fast
+            and self.trusts_slices
+            and task.language != "c"
+            and may_be_large(context.scanner, task.scanned)
         )
+        if task.language == "cuda" and context.toolkit and (is_fast or context.toolkit.needs_steps):
+            return self._get_sources().compile_gpu(task, is_large)
+        return self._get_sources().compile_cxx(task) if is_large else None
+
+    def note_plain_success(self, task: Task) -> None:
+        if self._sources:
+            self._sources.note_plain_success(task)
 
     def give_up_after(self, error: BuildError) -> bool:
-        if not self._support or not support.give_up_after(self._context, self._support, error):
-            return False
-        self._support = self.support_source = None
-        return True
+        is_executable = self._context.target.request.style.executable
+        if self.trusts_slices and (
+            _MISSES_A_DEFINITION.search(str(error)) or (is_executable and "undefined" in str(error))
+        ):
+            self.trusts_slices = False
+            return True
+        return False
 
-    def after_build(self) -> None:
-        pch.start_in_background(self._context.store, self._due)
+    def cmake_launcher(self) -> tuple[Sequence[str], Mapping[str, str]] | None:
+        return (
+            self._get_sources().cmake_launcher()
+            if self._context.target.settings.fast_headers and sys.executable
+            else None
+        )
+
+    def _get_sources(self) -> Sources:
+        from opkiln._fast_headers.sources import Sources
+
+        with self._lock:
+            self._sources = self._sources or Sources(self._context)
+            return self._sources

@@ -20,7 +20,6 @@ from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
-    from opkiln._frameworks.recipe import HeaderRecipe
 
 
 Callbacks = dict[tuple[str, str], Callable[..., Any]]
@@ -124,9 +123,6 @@ class Framework:
 
     def cmake_variables(self) -> dict[str, str]:
         return {}
-
-    def header_recipe(self) -> HeaderRecipe | None:
-        return None
 
     def inspect(self, binary: Binary) -> dict[str, Any]:
         """Returns what the runtime must know of a library, which becomes its record's `contents`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from opkiln._formats import CudaRecord
 from opkiln._spec.request import Request
@@ -77,6 +77,30 @@ class Selection(Protocol):
         """Runs the compiler to learn what it is. `paths` will be in its commands."""
 
 
+class StepRunner(Protocol):
+    """Runs the steps of one source in the build's pool. A step that fails raises, and the vendor lets that pass."""
+
+    variables: Mapping[str, str]
+    """What the steps need in their environment."""
+
+    def folder(self) -> str: ...
+    def attempt(self, argv: Sequence[str], writes: Sequence[str]) -> Any:
+        """Runs a command that may fail, and returns its `status` and `output`."""
+
+    def run(self, argv: Sequence[str], writes: Sequence[str]) -> None: ...
+    def run_cached(self, argv: Sequence[str], reads: Sequence[str], writes: Sequence[str]) -> None: ...
+    def together(self, *works: Callable[[], Any]) -> list[Any]: ...
+    def preprocess(self, argv: Sequence[str], text: str) -> None: ...
+    def slice(self, text: str, for_device: bool, declared: Sequence[str]) -> list[str] | None:
+        """Slices a file in place, and returns the names that the host must keep for it; None if it stays whole."""
+
+    def compile_generated(self, argv: Sequence[str], source: str, includes: Sequence[str]) -> Sequence[str]:
+        """Returns the objects of C++ that earlier steps have written."""
+
+    def compile_side(self, argv: Sequence[str], action: Sequence[str], for_device: bool) -> str:
+        """Returns what clang makes of the source for the host, or for one GPU."""
+
+
 class Toolkit(Protocol):
     """Spells the GPU compiler's commands for one build. `compiler` and `flags` are its own."""
 
@@ -87,6 +111,8 @@ class Toolkit(Protocol):
     """Their files leave with the compiler."""
     unlinked_libraries: Mapping[str, str]
     """Those that -l cannot find: the name that it looks for, and the path."""
+    needs_steps: bool
+    """Whether no one command compiles a source as the user has asked."""
 
     def generated_headers(self, defines: Sequence[str]) -> dict[str, str]: ...
     def default_flags(self, defaults: Sequence[str], includes: Sequence[str]) -> list[str]: ...
@@ -98,6 +124,11 @@ class Toolkit(Protocol):
         self, cxx: Compiler, flags: Sequence[str], may_replace_cxx: bool, probe: Callable[[Command], Compiler]
     ) -> Compiler: ...
     def reproducible_flags(self, compiler: Compiler, source: str) -> list[str]: ...
+    def compile_in_steps(
+        self, steps: StepRunner, argv: Sequence[str], source: str, name: str
+    ) -> Sequence[str] | None:
+        """Returns a source's objects, or None if `argv` must run as it is. `name` is the same in any folder."""
+
     def architecture_count(self, flags: Sequence[str]) -> int: ...
     def own_threads(self, compiler: Compiler, flags: Sequence[str]) -> int | None:
         """Returns how many compiles at once the user's flags ask of one command; None if they do not say."""

@@ -74,13 +74,8 @@ def _indented(lines: list[str]) -> str:
 def _shortcuts(context: BuildContext) -> Shortcuts:
     from opkiln._builder.shortcuts import Shortcuts
 
-    target = context.target
-    if (
-        not target.settings.fast_headers
-        or target.request.cmake
-        or not (recipe := target.framework.header_recipe())
-    ):
+    if "c++" not in context.compilers:
         return Shortcuts()
     from opkiln._fast_headers import FastHeaders
 
-    return FastHeaders(context, recipe)
+    return FastHeaders(context)

@@ -177,5 +177,14 @@ def mentions_dependency_output(flags: Iterable[str]) -> bool:
     return any("-MMD" in flag or "-Wp,-M" in flag or flag in _DEPENDENCY_FLAGS[3:] for flag in flags)
 
 
+def for_preprocessed(argv: Sequence[str], cwd: str) -> list[str]:
+    """Returns a compile command without the flags that have done their work once the text is preprocessed."""
+    spent = ("-D", "-U", *INCLUDE_OPTIONS, *FORCED_INCLUDE_OPTIONS, "-Xpreprocessor", "-Wp,")
+    kept = []
+    for option, value in split_options(with_responses(argv, cwd), (*spent, "-Xclang", "-Xassembler")):
+        kept += [] if option in spent else [option, value] if option else [value]
+    return kept
+
+
 def as_system(folders: Iterable[str]) -> list[str]:
     return [word for folder in folders for word in ("-isystem", folder)]

@@ -21,6 +21,7 @@ from opkiln._builder.context import BuildContext
 from opkiln._builder.progress import Progress
 from opkiln._builder.requirements import cmake_tool
 from opkiln._builder.runner import Outcome, compile_count
+from opkiln._builder.shortcuts import Shortcuts
 from opkiln._cache.observe import merge
 from opkiln._cache.path_map import is_within
 from opkiln._formats import Inputs, Record
@@ -30,18 +31,19 @@ from opkiln._toolchain.compiler import probe
 
 
 def build_target(
-    context: BuildContext, project: CMakeProject, progress: Progress
+    context: BuildContext, project: CMakeProject, shortcuts: Shortcuts, progress: Progress
 ) -> tuple[list[str], Record, list[Inputs | None]]:
     """Builds the CMake target, and returns the files to keep (the library first), its record and what was read."""
     target, name = context.target, context.target.request.name
     source_dir = _source_dir(context, project)
     with build_tree(context, source_dir) as tree:
         progress.activity = f"building {name}: configuring with CMake"
-        configured, explain = _configure(context, project, source_dir, tree)
+        launcher, environment = shortcuts.cmake_launcher() or ((), {})
+        configured, explain = _configure(context, project, source_dir, tree, launcher)
         cmake_targets = model.targets_for(tree.folder, project.target, name)
         progress.activity = f"building {name}: making {project.target}"
         jobs = compile_count(target.settings, target.framework.compile_memory, bool(target.gpu))
-        outcome, parts, objects = tree.make(project.target, jobs)
+        outcome, parts, objects = tree.make(project.target, jobs, environment)
         if outcome.status:
             raise explain(f"making the CMake target {project.target}", outcome)
         files = _collect(cmake_targets, context.folder())
@@ -80,14 +82,14 @@ def _source_dir(context: BuildContext, project: CMakeProject) -> str:
 
 
 def _configure(
-    context: BuildContext, project: CMakeProject, source_dir: str, tree: Tree
+    context: BuildContext, project: CMakeProject, source_dir: str, tree: Tree, launcher: Sequence[str] = ()
 ) -> tuple[Inputs | None, Callable[[str, Outcome], BuildError]]:
     """Configures the project, and returns what its scripts read and a function that words a step's failure."""
     # Always from an empty CMake cache, so that a removed option or a new glob result cannot linger.
     model.ask(tree.folder)
     trace = os.path.join(context.folder(), "trace.json")
     observer = context.observer([os.path.join(source_dir, "CMakeLists.txt")])
-    options = variables.handed_in(context, tree.folder) | dict(project.options)
+    options = variables.handed_in(context, tree.folder, launcher) | dict(project.options)
     argv = [
         *(cmake_tool("cmake"), "-S", source_dir, "-B", tree.folder, "-G", "Ninja"),
         *("--trace-expand", "--trace-format=json-v1", f"--trace-redirect={trace}"),
@@ -126,7 +128,7 @@ def _configure(
     )
     if is_globbed or tree.has_leftovers(asked.written):
         tree.start_anew(outside_the_cache=is_globbed)
-        return _configure(context, project, source_dir, tree)
+        return _configure(context, project, source_dir, tree, launcher)
     unused = outcome.output.partition("Manually-specified variables were not used")[2].split()
     for name in (name for name, _ in project.options if name in unused):
         warn_once(

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opkiln._base.errors import BuildError
@@ -76,7 +76,9 @@ class Tree:
                 shutil.rmtree(old, ignore_errors=True)
         os.makedirs(self.folder, exist_ok=True)
 
-    def make(self, cmake_target: str, jobs: int) -> tuple[Outcome, list[Inputs | None], list[str]]:
+    def make(
+        self, cmake_target: str, jobs: int, variables: Mapping[str, str]
+    ) -> tuple[Outcome, list[Inputs | None], list[str]]:
         """Builds the CMake target, and returns ninja's outcome, what it was made from, and its objects."""
         context, reads = self._context, Reads(self._context, self.folder)
         ninja.list_all_headers(self.folder)
@@ -90,7 +92,7 @@ class Tree:
             self.folder, {path for step in steps if step.outputs[0] not in current for path in step.outputs}
         )
 
-        outcome, listed = self._run_ninja(cmake_target, jobs, steps)
+        outcome, listed = self._run_ninja(cmake_target, jobs, steps, variables)
         made: dict[str, Inputs | None] = {}
         for step in steps:
             seen = observer.sibling()
@@ -135,7 +137,7 @@ class Tree:
         return _COPIED in state and any(Checker(self._context.target.paths).changes(state[_COPIED]))
 
     def _run_ninja(
-        self, cmake_target: str, jobs: int, steps: Sequence[ninja.Step]
+        self, cmake_target: str, jobs: int, steps: Sequence[ninja.Step], variables: Mapping[str, str]
     ) -> tuple[Outcome, dict[str, list[str]]]:
         """Runs ninja, and returns its outcome and what each step read.
 
@@ -147,7 +149,13 @@ class Tree:
         known = json.loads(note.read_bytes()) if note.exists() else {}
         repeated: set[tuple[str, str]] = set()
         while True:
-            outcome = context.run([program, "-C", self.folder, "-j", str(jobs), cmake_target])
+            argv, name = (
+                [program, "-C", self.folder, "-j", str(jobs), cmake_target],
+                context.target.request.name,
+            )
+            outcome = context.runner.run_with_retry(
+                argv, context.root, {**context.environment, **variables}, name
+            )
             listing = context.runner.run([program, "-t", "deps"], self.folder, context.environment).output
             listed = ninja.parse_dependencies(self.folder, listing)
             uses = [

@@ -18,7 +18,7 @@ from opkiln._cache import digest
 _CMAKE_NAMES = {"c": "C", "c++": "CXX"}
 
 
-def handed_in(context: BuildContext, tree: str) -> dict[str, str]:
+def handed_in(context: BuildContext, tree: str, cxx_launcher: Sequence[str]) -> dict[str, str]:
     """Returns the CMake variables that opkiln sets for every project."""
     target = context.target
     variables = {
@@ -55,6 +55,8 @@ def handed_in(context: BuildContext, tree: str) -> dict[str, str]:
     for language, name in _CMAKE_NAMES.items():
         variables[f"CMAKE_{name}_COMPILER"] = ";".join(context.compilers[language].argv)
         variables[f"CMAKE_{name}_COMPILER_LAUNCHER"] = ";".join(context.compilers[language].launcher)
+    if cxx_launcher:
+        variables["CMAKE_CXX_COMPILER_LAUNCHER"] = ";".join(cxx_launcher)
     return variables
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,6 @@ from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
-    from opkiln._frameworks.recipe import HeaderRecipe
 
 
 class Adapter(Framework):
@@ -66,21 +64,6 @@ class Adapter(Framework):
             "PADDLE_INCLUDE_DIRS": ";".join(self.include_dirs()),
             "PADDLE_LIBRARY": f"{self.folder}/base/libpaddle.so",
         }
-
-    def header_recipe(self) -> HeaderRecipe:
-        from opkiln._frameworks.recipe import HeaderRecipe, Overlay
-
-        needs_more = (
-            r"\b(pir|drr|py)\b|pybind|PYBIND|^_?Py[A-Z_]|^REGISTER_IR|^V?LOG$|^D?CHECK(_[A-Z]{2})?$|^FLAGS_"
-        )
-        return HeaderRecipe(
-            overlays=(Overlay(os.path.join(os.path.dirname(__file__), "lean"), unless=needs_more),),
-            umbrella_headers={"paddle/extension.h": "paddle/extension.h"},
-            namespaces=("paddle", "phi", "common", "std"),
-            # The full header brings many of the system's too, so nearly any name may be missing.
-            doubtful_macros=r"(?!PADDLE_(WITH|ON|NO|EXTENSION)_|(defined|__cplusplus|_OPENMP|__CUDACC__|__CUDA_ARCH__|OPKILN_WITH_CUDA)$)",
-            usual_source='#include "paddle/extension.h"\n',
-        )
 
     def inspect(self, binary: Binary) -> dict[str, Any]:
         found = (re.fullmatch(r"_ZL\d+__op_meta_info_(\w+)__", symbol.name) for symbol in binary.static)

@@ -14,7 +14,6 @@ from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
-    from opkiln._frameworks.recipe import HeaderRecipe
 
 _OLDEST = (2, 10)
 _FIRST_WITH_CXX20 = (2, 12)
@@ -126,11 +125,6 @@ class Adapter(Framework):
             "Torch_DIR": f"{self.folder}/share/cmake/Torch",
             "Caffe2_DIR": f"{self.folder}/share/cmake/Caffe2",
         }
-
-    def header_recipe(self) -> HeaderRecipe:
-        from opkiln._frameworks.torch.headers import RECIPE
-
-        return RECIPE
 
     def inspect(self, binary: Binary) -> dict[str, Any]:
         from opkiln._frameworks.torch.registrations import registrations

@@ -65,7 +65,7 @@ def places(chosen: Sequence[str] = ()) -> Iterator[Place]:
     """Yields everywhere that a toolkit is looked for, in order. `chosen` is as a style's `gpu_compiler`."""
     named = [(chosen[0], *split_launcher(chosen[1:]))] if chosen else []
     for variable, launcher, words in (*named, ("CUDACXX", *words_of("CUDACXX"))):
-        if words:
+        if words and not _is_clang(words[0]):
             yield Place(variable, words[0], find_program(words[0]), True, launcher, tuple(words[1:]))
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if home := os.environ.get(variable):
@@ -76,6 +76,18 @@ def places(chosen: Sequence[str] = ()) -> Iterator[Place]:
     yield Place("conda", prefix, find_program(f"{prefix}/bin/nvcc"))
     yield Place("PATH", "nvcc", find_program("nvcc"))
     yield Place("usual folder", USUAL_HOME, find_program(f"{USUAL_HOME}/bin/nvcc"))
+
+
+def chosen_clang() -> Command | None:
+    """Returns the clang that CUDACXX names, if it names one."""
+    words = words_of("CUDACXX")[1]
+    if not (words and _is_clang(words[0])):
+        return None
+    return Command("CUDACXX", (), words[0], find_program(words[0]), tuple(words[1:]))
+
+
+def _is_clang(program: str) -> bool:
+    return "clang" in os.path.basename(program)
 
 
 def find_toolkit(

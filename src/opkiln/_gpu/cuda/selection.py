@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from opkiln._base.errors import DeclarationError, UnavailableError
 from opkiln._base.log import warn_once
 from opkiln._gpu.cuda import arguments, devices
-from opkiln._gpu.cuda.places import find_toolkit, mismatch_message
+from opkiln._gpu.cuda.places import chosen_clang, find_toolkit, mismatch_message
 from opkiln._spec.architectures import gpu_codes, split_code
 from opkiln._spec.request import Request
 
@@ -33,6 +33,7 @@ class CudaSelection:
         self.command, self.home = find_toolkit(
             framework.name, framework.cuda_version, request.style.gpu_compiler
         )
+        self._clang = None if request.cmake or request.style.gpu_compiler else chosen_clang()
         self.chosen_by_flags = any(map(_CHOOSES_ARCHITECTURE.match, request.cudaflags))
         self.listed: tuple[str, ...] = (
             () if self.chosen_by_flags else request.cuda_archs or _listed_in_environment(framework)
@@ -51,6 +52,7 @@ class CudaSelection:
                 flag.lstrip("-").startswith(("O", "std")) for flag in left_out
             ),
             "host from NVCC_CCBIN": os.environ.get("NVCC_CCBIN"),
+            f"compiled by {self._clang and (self._clang.program, self._clang.arguments)}": self._clang,
         }
         return [name for name, does in applies.items() if does]
 
@@ -75,7 +77,7 @@ class CudaSelection:
         if wanted and wanted.partition(".")[0] != found.version.partition(".")[0]:
             raise UnavailableError(mismatch_message(str(self.command.program), found.version, name, wanted))
         codes = self.codes_to_build(found.architectures, found.version) if has_device_code else ()
-        return CudaToolkit(self._request, self.command, found, codes)
+        return CudaToolkit(self._request, self.command, found, codes, self._clang)
 
     def codes_to_build(self, offered: Collection[int], version: str) -> tuple[str, ...]:
         """Returns the codes to build, such as sm_90. `offered` are the architectures that nvcc has, such as 90."""

@@ -7,10 +7,12 @@ import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 
+from opkiln._base.errors import UnavailableError
 from opkiln._base.log import warn_once
 from opkiln._cache import digest
 from opkiln._formats import version_numbers
 from opkiln._gpu.cuda import arguments, nvcc
+from opkiln._gpu.protocols import StepRunner
 from opkiln._platform import find_program
 from opkiln._spec.architectures import split_code
 from opkiln._spec.request import Request
@@ -21,14 +23,21 @@ from opkiln._toolchain.flags import as_system, split_options
 
 _DEVICE_LTO = ("-dlto", "--dlink-time-opt")
 _RELOCATABLE_DEVICE_CODE = re.compile(r"(^| )(-dc|--device-c|(-rdc|--relocatable-device-code)[= ]true)( |$)")
+_MAJORS_WITH_KNOWN_STEPS = (12, 13)
 _CUDA_DEFINES = "opkiln_defines.h"
 
 
 class CudaToolkit:
     def __init__(
-        self, request: Request, command: Command, installed: nvcc.Installation, codes: Sequence[str]
+        self,
+        request: Request,
+        command: Command,
+        installed: nvcc.Installation,
+        codes: Sequence[str],
+        clang: Command | None,
     ) -> None:
         self._request, self._command, self._installed, self._codes = request, command, installed, codes
+        self._clang, self.needs_steps = clang, bool(clang)
         self.version = installed.version
         self.include_dirs: Sequence[str] = [*installed.include_dirs, *installed.wheel_include_dirs]
         self.library_dirs: Sequence[str] = installed.library_dirs
@@ -75,6 +84,8 @@ class CudaToolkit:
     ) -> Compiler:
         """Returns nvcc with its host: the one that is chosen for it, else the C++ compiler or an older one."""
         host, words = cxx, [*self._command.arguments, *flags]
+        if self._clang:
+            return self._with_clang(probe(self._clang), cxx, flags)
         name = arguments.host_in(words) or os.environ.get("NVCC_CCBIN")
         if not name and (name := nvcc.older_host(cxx, self._installed, words, may_replace_cxx)):
             warn_once(
@@ -89,6 +100,44 @@ class CudaToolkit:
             }
             host = host._replace(drivers=drivers, include_dirs=(*cxx.include_dirs, *host.include_dirs))
         return nvcc.as_compiler(self._command, self._installed, host, flags, self._request.root)
+
+    def _with_clang(self, clang: Compiler, cxx: Compiler, flags: Sequence[str]) -> Compiler:
+        if arguments.host_in(flags) or self._is_relocatable():
+            raise UnavailableError(
+                "CUDACXX names clang, with which opkiln takes neither -ccbin nor relocatable device code. "
+                "Unset CUDACXX, or take that out of 'cudaflags'."
+            )
+        drivers = {path: path for path in clang.drivers.values()}
+        host = clang._replace(drivers=drivers, include_dirs=(*cxx.include_dirs, *clang.include_dirs))
+        compiler = nvcc.as_compiler(self._command, self._installed, host, flags, self._request.root)
+        return compiler._replace(version=f"{clang.version} for CUDA {self.version}")
+
+    def compile_in_steps(
+        self, steps: StepRunner, argv: Sequence[str], source: str, name: str
+    ) -> Sequence[str] | None:
+        from opkiln._gpu.cuda.clang import compile_with_clang
+        from opkiln._gpu.cuda.recipe import read_recipe
+        from opkiln._gpu.cuda.steps import compile_with_nvcc
+
+        listing = steps.attempt(
+            [*argv, "--dryrun", "-x", "cu", "-c", source, "-o", f"{steps.folder()}/unit.o"], []
+        )
+        is_known = not listing.status and version_numbers(self.version)[0] in _MAJORS_WITH_KNOWN_STEPS
+        recipe = (
+            read_recipe(listing.output, [*argv, *arguments.injected_flags().split()]) if is_known else None
+        )
+        if not recipe and self._clang and not listing.status:
+            raise UnavailableError(
+                f"CUDACXX names clang, but with these flags nvcc {self.version} would compile {source} in a way "
+                "that opkiln cannot hand to clang. Unset CUDACXX, or take out flags such as -dlto and --keep."
+            )
+        if not recipe:
+            return None
+        steps.variables = recipe.variables
+        name = f"{self._request.name} {name}"
+        if self._clang:
+            return compile_with_clang(steps, recipe, self._installed.home, name)
+        return compile_with_nvcc(steps, recipe, name)
 
     def reproducible_flags(self, compiler: Compiler, source: str) -> list[str]:
         """Returns the flags that keep a process id and random numbers out of the object.

@@ -1,0 +1,297 @@
+"""Compiles a C++ source from a slice of its preprocessed text.
+
+The slice has a head, which is most of the libraries' text and may be precompiled, and a rest. The source's lines after
+its last #include are compiled as they were typed, so that messages point into macros' arguments.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from opkiln._builder import depfile
+from opkiln._builder.runner import Outcome
+from opkiln._cache import digest
+from opkiln._fast_headers import tail as tails
+from opkiln._fast_headers.slicing import Slice, Slicer, require_no_trap
+from opkiln._fast_headers.steps import Steps
+from opkiln._formats import PCH_SPECS
+from opkiln._toolchain import flags
+from opkiln._toolchain.commands import SEARCH_VARIABLES
+
+# gcc first collects garbage at twice this many KiB, which few slices reach.
+_GCC_TUNING = ("--param", "ggc-min-heapsize=400000", "-pipe")
+SPEC_VERSION = 2
+_HEAD, _PRECOMPILED, _MIDDLE, _SEED = "head.h", "head.h.gch", "middle.h", "levels"
+
+
+class Command(NamedTuple):
+    """How to compile one source. It can be stored as JSON."""
+
+    source: str
+    argv: Sequence[str]
+    """The compiler and its flags."""
+    family: str
+    history: str
+    """Names the source among all that are compiled with this cache."""
+    may_precompile: bool = False
+    launcher: Sequence[str] = ()
+    listing: Sequence[str] = ()
+    """The flags that overrule a -MMD, with RULE for the file."""
+    language: str = "c++"
+    action: Sequence[str] = ("-c",)
+    """The flags that only the last step needs."""
+    options: Sequence[str] = ("--support",)
+    """The slicer's."""
+    is_typed: bool = True
+    """False for a source that a tool has written."""
+
+
+class Made(NamedTuple):
+    files: list[str]
+    precompiled: bool = False
+
+
+class CxxCompile:
+    def __init__(self, steps: Steps, slicer: Slicer, command: Command) -> None:
+        self._steps, self._slicer, self._command = steps, slicer, command
+        self._argv = flags.for_preprocessed(command.argv, steps.pool.cwd)
+        # Others get no macros back: a launcher's cache would miss, and -pedantic refuses line markers in a source.
+        self._as_source = not command.launcher and not any("pedantic" in flag for flag in self._argv)
+        self._history = steps.key([command.history, *self._argv, *command.options])
+        self._typed = tails.split(command.source) if command.is_typed and self._as_source else None
+        self._earlier = steps.find(self._history) if command.may_precompile else None
+        self.text = f"{steps.folder()}/text.ii"
+        self.headers: list[str] = []
+        self.slice: Slice | None = None
+        self.has_typed_tail = False
+
+    def run(self, known_headers: Sequence[str] = ()) -> Made | None:
+        """Returns what it has made, or None if the text is not to be sliced. Raises StepFailed."""
+        guess = self._guess()
+        guessed = None
+        if guess:
+            guessed = self._steps.together(
+                lambda: self._compile(*guess), lambda: self._prepare(known_headers)
+            )[0]
+        else:
+            self._prepare(known_headers)
+        if not self.slice:
+            return None
+        body = self._body(self.slice)
+        note = self._steps.pool.store.read_note(self._history, PCH_SPECS)
+        self._remember_command()
+
+        def compile_source() -> Made:
+            header = self._precompiled_header(make=bool(note))
+            outcome, path = guessed if guessed and guess == (header, body) else self._compile(header, body)
+            if header and outcome.status and _blames(header, outcome):
+                header = None
+                outcome, path = self._compile(None, body)
+            self._steps.accept(require_no_trap(outcome, path))
+            return Made([path], bool(header))
+
+        if not os.path.exists(f"{self.slice.folder}/support.ii"):
+            return compile_source()
+        made, support = self._steps.together(compile_source, self._support_object)
+        return Made([*made.files, support], made.precompiled)
+
+    def warm(self) -> bool | None:
+        """Precompiles the head. Returns whether it had to be made, or None if there is none."""
+        self._prepare()
+        if not self.slice:
+            return None
+        self._body(self.slice)
+        return (
+            False
+            if self._precompiled_header(make=False)
+            else self._precompiled_header(make=True) is not None or None
+        )
+
+    def _prepare(self, known_headers: Sequence[str] = ()) -> None:
+        """Preprocesses and slices the source."""
+        steps, command, rule = self._steps, self._command, f"{self.text}.d"
+        listing = [*depfile.flags(rule), *(rule if flag == "RULE" else flag for flag in command.listing)]
+        argv = [
+            *command.argv,
+            "-x",
+            command.language,
+            "-E",
+            *(["-dD"] if self._typed else []),
+            command.source,
+        ]
+        argv += ["-fno-working-directory"] if command.family == "gcc" else []
+        steps.together(
+            lambda: steps.run([*argv, *listing, "-o", self.text], [self.text, rule]),
+            lambda: self._slicer.program(steps),
+        )
+        self.headers = depfile.read_depfile(rule, steps.pool.cwd)
+        options = [*command.options, *(["--tail", str(self._typed.line)] if self._typed else [])]
+        # What an earlier compile needed stays, so that its precompiled header serves until an edit needs more.
+        options += (
+            ["--seed", steps.pool.store.path(self._earlier["artifact"], _SEED)] if self._earlier else []
+        )
+        self.slice = self._slicer.slice(steps, self.text, [*self.headers, *known_headers], options)
+
+    def _precompiled_header(self, make: bool) -> str | None:
+        """Returns the folder of the precompiled head. Without `make`, only one that exists."""
+        steps, sliced = self._steps, self.slice
+        if not (sliced and self._command.may_precompile and self._as_source):
+            return None
+        key = steps.key(["head", *self._argv], [f"{sliced.folder}/head.ii"])
+        if found := steps.find(key):
+            folder = steps.pool.store.path(found["artifact"])
+        elif make and (files := self._precompile(sliced)):
+            folder = steps.keep(key, "headers", os.path.basename(self._command.source), files)
+        else:
+            return None
+        self._remember_slice(sliced, key)
+        return folder
+
+    def _support_object(self) -> str:
+        assert self.slice
+        folder = self.slice.folder
+        source, output = f"{folder}/opkiln_support.ii", f"{folder}/opkiln_support.o"
+        os.replace(f"{folder}/support.ii", source)
+        argv = [*self._command.launcher, *self._argv, _hiding(folder), "-w", "-c", source, "-o", output]
+
+        def make() -> tuple[Sequence[str], str]:
+            self._steps.accept(require_no_trap(self._steps.attempt(argv, [output], self._tuning()), output))
+            return [output], ""
+
+        return self._steps.cached(self._argv, [source], make)[0]
+
+    def _body(self, sliced: Slice) -> bytes:
+        """Returns all that follows the head."""
+        rest, expanded = sliced.read("rest.ii"), sliced.read("tail.ii")
+        if self._typed and (macros := tails.restored_macros(self._typed, sliced, self._expand)):
+            Path(sliced.folder, _MIDDLE).write_bytes(rest + macros)
+            self.has_typed_tail = True
+            return rest + macros + self._typed.tail
+        return rest + expanded
+
+    def _expand(self, text: bytes) -> bytes | None:
+        source = self._write_source(text)
+        argv = [
+            *self._argv,
+            _hiding(os.path.dirname(source)),
+            *self._kind(),
+            "-w",
+            "-E",
+            source,
+            "-o",
+            f"{source}.ii",
+        ]
+        return (
+            None if self._steps.attempt(argv, [f"{source}.ii"]).status else Path(f"{source}.ii").read_bytes()
+        )
+
+    def _compile(self, header: str | None, body: bytes) -> tuple[Outcome, str]:
+        command = self._command
+        if header:
+            forced = ["-include", f"{header}/{_HEAD}", "-Winvalid-pch"]
+            if command.family == "clang":
+                forced = [
+                    "-Xclang",
+                    "-include-pch",
+                    "-Xclang",
+                    f"{header}/{_PRECOMPILED}",
+                    "-Xclang",
+                    "-fno-validate-pch",
+                ]
+            source = self._write_source(body)
+        else:
+            assert self.slice
+            forced, source = [], self._write_source(self.slice.read("head.ii") + body)
+        output = f"{os.path.dirname(source)}/unit.{'s' if '-S' in command.action else 'o'}"
+        argv = [*command.launcher, *self._argv, _hiding(os.path.dirname(source)), *forced, *self._kind()]
+        return self._steps.attempt(
+            [*argv, *command.action, source, "-o", output], [output], self._tuning()
+        ), output
+
+    def _precompile(self, sliced: Slice) -> list[str] | None:
+        header, binary = (f"{sliced.folder}/{name}" for name in (_HEAD, _PRECOMPILED))
+        shutil.copy(f"{sliced.folder}/head.ii", header)
+        kind = ["-x", "c++-header"]
+        if self._command.family == "clang":
+            embedded = [
+                "-Xclang",
+                "-emit-pch",
+                "-Xclang",
+                "-fmodules-embed-all-files",
+                "-Xclang",
+                "-fno-pch-timestamp",
+            ]
+            kind = [*self._kind(), "-S", *embedded, "-fpch-instantiate-templates"]
+        outcome = self._steps.attempt(
+            [*self._argv, "-w", *kind, header, "-o", binary], [binary], self._tuning()
+        )
+        return None if outcome.status else [binary, header]
+
+    def _guess(self) -> tuple[str, bytes] | None:
+        """Returns what the compile will read if only the source's tail was edited, and needs nothing new."""
+        if not (self._earlier and self._typed):
+            return None
+        data, store = self._earlier["data"], self._steps.pool.store
+        is_tail_edit = data["before"] == self._typed.before and data["tail"] != digest.of_bytes(
+            self._typed.tail
+        )
+        if is_tail_edit and (header := self._steps.find(data["header"])):
+            with contextlib.suppress(FileNotFoundError):
+                middle = Path(store.path(self._earlier["artifact"], _MIDDLE)).read_bytes()
+                return store.path(header["artifact"]), middle + self._typed.tail
+        return None
+
+    def _remember_slice(self, sliced: Slice, header: str) -> None:
+        typed = self._typed
+        data = {
+            "header": header,
+            "before": typed and typed.before,
+            "tail": typed and digest.of_bytes(typed.tail),
+        }
+        files = list(filter(os.path.exists, (f"{sliced.folder}/{name}" for name in (_SEED, _MIDDLE))))
+        self._steps.keep(self._history, "headers", os.path.basename(self._command.source), files, data)
+
+    def _remember_command(self) -> None:
+        """Notes that the source has been compiled, for its next compile and for `opkiln warm`."""
+        steps, command = self._steps, self._command
+        if command.may_precompile:
+            spec = {
+                "version": SPEC_VERSION,
+                "variables": {
+                    name: value for name in SEARCH_VARIABLES if (value := steps.pool.environment.get(name))
+                },
+                "cwd": steps.pool.cwd,
+                "identity": steps.identity,
+                "slicer": self._slicer.arguments,
+            }
+            steps.pool.store.write_note(self._history, {**spec, "command": command._asdict()}, PCH_SPECS)
+
+    def _write_source(self, text: bytes) -> str:
+        name = os.path.basename(self._command.source) + ("" if self._as_source else ".ii")
+        Path(path := f"{self._steps.folder()}/{name}").write_bytes(text)
+        return path
+
+    def _kind(self) -> list[str]:
+        if self._command.language == "cuda":
+            return ["-x", "cuda", "-nocudainc"]
+        return ["-x", "c++"] if self._as_source else []
+
+    def _tuning(self) -> Sequence[str]:
+        return _GCC_TUNING if self._command.family == "gcc" and not self._command.launcher else ()
+
+
+def _hiding(folder: str) -> str:
+    return f"-ffile-prefix-map={folder}=."
+
+
+def _blames(header: str, outcome: Outcome) -> bool:
+    blame = (
+        r"invalid-pch|PCH|precompiled (header|file)|AST file|internal compiler error|frontend command failed"
+    )
+    return bool(re.search(blame, outcome.output)) or not os.path.isdir(header)
