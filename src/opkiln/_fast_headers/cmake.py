@@ -58,7 +58,9 @@ def compile_for_cmake(settings: Mapping[str, Any], argv: Sequence[str]) -> int:
         os.execvp(plain[0], plain)
 
     cxx, identity, libraries, _ = settings["slicer"]
-    command = Command(source, argv[:-9], settings["family"], note, launcher=settings["launcher"], options=())
+    command = Command(
+        source, argv[:-9], settings["family"], source, note, launcher=settings["launcher"], options=()
+    )
     with Runner(verbose=False) as runner:
         steps = Steps(Pool(store, runner, settings["work"], cwd, os.environ, settings["name"]), identity)
         compile = CxxCompile(steps, Slicer(cxx, identity, libraries, folders), command)

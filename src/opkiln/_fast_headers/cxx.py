@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,29 +15,29 @@ from typing import NamedTuple
 from opkiln._builder import depfile
 from opkiln._builder.runner import Outcome
 from opkiln._cache import digest
+from opkiln._fast_headers import heads
 from opkiln._fast_headers import tail as tails
-from opkiln._fast_headers.slicing import Slice, Slicer, require_no_trap
-from opkiln._fast_headers.steps import Steps
-from opkiln._formats import PCH_SPECS
+from opkiln._fast_headers.slicing import Slice, Slicer, is_sources_own, require_no_trap
+from opkiln._fast_headers.steps import GCC_TUNING, Steps
 from opkiln._toolchain import flags
-from opkiln._toolchain.commands import SEARCH_VARIABLES
 
-# gcc first collects garbage at twice this many KiB, which few slices reach.
-_GCC_TUNING = ("--param", "ggc-min-heapsize=400000", "-pipe")
-SPEC_VERSION = 2
-_HEAD, _PRECOMPILED, _MIDDLE, _SEED = "head.h", "head.h.gch", "middle.h", "levels"
+_MIDDLE, _SEED = "middle.h", "levels"
 
 
 class Command(NamedTuple):
-    """How to compile one source. It can be stored as JSON."""
+    """How to compile one source."""
 
     source: str
     argv: Sequence[str]
     """The compiler and its flags."""
     family: str
+    label: str
+    """Names the source for people."""
     history: str
     """Names the source among all that are compiled with this cache."""
     may_precompile: bool = False
+    is_users: bool = False
+    """Whether it is likely to be edited, so that its head is precompiled after its first compile already."""
     launcher: Sequence[str] = ()
     listing: Sequence[str] = ()
     """The flags that overrule a -MMD, with RULE for the file."""
@@ -54,7 +52,8 @@ class Command(NamedTuple):
 
 class Made(NamedTuple):
     files: list[str]
-    precompiled: bool = False
+    precompiled: bool
+    """Whether its bytes may depend on what the cache held."""
 
 
 class CxxCompile:
@@ -65,7 +64,8 @@ class CxxCompile:
         self._as_source = not command.launcher and not any("pedantic" in flag for flag in self._argv)
         self._history = steps.key([command.history, *self._argv, *command.options])
         self._typed = tails.split(command.source) if command.is_typed and self._as_source else None
-        self._earlier = steps.find(self._history) if command.may_precompile else None
+        self._may_precompile = command.may_precompile and self._as_source
+        self._earlier = steps.find(self._history) if self._may_precompile else None
         self.text = f"{steps.folder()}/text.ii"
         self.headers: list[str] = []
         self.slice: Slice | None = None
@@ -83,35 +83,26 @@ class CxxCompile:
             self._prepare(known_headers)
         if not self.slice:
             return None
-        body = self._body(self.slice)
-        note = self._steps.pool.store.read_note(self._history, PCH_SPECS)
-        self._remember_command()
+        sliced, steps = self.slice, self._steps
+        body, key = self._body(sliced), steps.key(["head", *self._argv], [f"{sliced.folder}/head.ii"])
+        found = steps.find(key) if self._may_precompile else None
 
-        def compile_source() -> Made:
-            header = self._precompiled_header(make=bool(note))
+        def compile_source() -> str:
+            header = steps.pool.store.path(found["artifact"]) if found else None
             outcome, path = guessed if guessed and guess == (header, body) else self._compile(header, body)
-            if header and outcome.status and _blames(header, outcome):
-                header = None
+            # The head's templates were instantiated before the source could complete or specialize anything.
+            if header and outcome.status and not is_sources_own(outcome, [sliced], None):
                 outcome, path = self._compile(None, body)
-            self._steps.accept(require_no_trap(outcome, path))
-            return Made([path], bool(header))
+            steps.accept(require_no_trap(outcome, path))
+            return path
 
-        if not os.path.exists(f"{self.slice.folder}/support.ii"):
-            return compile_source()
-        made, support = self._steps.together(compile_source, self._support_object)
-        return Made([*made.files, support], made.precompiled)
-
-    def warm(self) -> bool | None:
-        """Precompiles the head. Returns whether it had to be made, or None if there is none."""
-        self._prepare()
-        if not self.slice:
-            return None
-        self._body(self.slice)
-        return (
-            False
-            if self._precompiled_header(make=False)
-            else self._precompiled_header(make=True) is not None or None
-        )
+        has_support = os.path.exists(f"{sliced.folder}/support.ii")
+        files = steps.together(compile_source, *[lambda: self._support_object(sliced)] * has_support)
+        if self._may_precompile:
+            self._remember(sliced, key)
+            if not found and (self._earlier or self._command.is_users):
+                heads.precompile_in_background(steps.pool.store, self._history)
+        return Made(files, bool(found or self._earlier))
 
     def _prepare(self, known_headers: Sequence[str] = ()) -> None:
         """Preprocesses and slices the source."""
@@ -138,24 +129,8 @@ class CxxCompile:
         )
         self.slice = self._slicer.slice(steps, self.text, [*self.headers, *known_headers], options)
 
-    def _precompiled_header(self, make: bool) -> str | None:
-        """Returns the folder of the precompiled head. Without `make`, only one that exists."""
-        steps, sliced = self._steps, self.slice
-        if not (sliced and self._command.may_precompile and self._as_source):
-            return None
-        key = steps.key(["head", *self._argv], [f"{sliced.folder}/head.ii"])
-        if found := steps.find(key):
-            folder = steps.pool.store.path(found["artifact"])
-        elif make and (files := self._precompile(sliced)):
-            folder = steps.keep(key, "headers", os.path.basename(self._command.source), files)
-        else:
-            return None
-        self._remember_slice(sliced, key)
-        return folder
-
-    def _support_object(self) -> str:
-        assert self.slice
-        folder = self.slice.folder
+    def _support_object(self, sliced: Slice) -> str:
+        folder = sliced.folder
         source, output = f"{folder}/opkiln_support.ii", f"{folder}/opkiln_support.o"
         os.replace(f"{folder}/support.ii", source)
         argv = [*self._command.launcher, *self._argv, _hiding(folder), "-w", "-c", source, "-o", output]
@@ -194,17 +169,7 @@ class CxxCompile:
     def _compile(self, header: str | None, body: bytes) -> tuple[Outcome, str]:
         command = self._command
         if header:
-            forced = ["-include", f"{header}/{_HEAD}", "-Winvalid-pch"]
-            if command.family == "clang":
-                forced = [
-                    "-Xclang",
-                    "-include-pch",
-                    "-Xclang",
-                    f"{header}/{_PRECOMPILED}",
-                    "-Xclang",
-                    "-fno-validate-pch",
-                ]
-            source = self._write_source(body)
+            forced, source = heads.flags_to_use(header, command.family), self._write_source(body)
         else:
             assert self.slice
             forced, source = [], self._write_source(self.slice.read("head.ii") + body)
@@ -213,25 +178,6 @@ class CxxCompile:
         return self._steps.attempt(
             [*argv, *command.action, source, "-o", output], [output], self._tuning()
         ), output
-
-    def _precompile(self, sliced: Slice) -> list[str] | None:
-        header, binary = (f"{sliced.folder}/{name}" for name in (_HEAD, _PRECOMPILED))
-        shutil.copy(f"{sliced.folder}/head.ii", header)
-        kind = ["-x", "c++-header"]
-        if self._command.family == "clang":
-            embedded = [
-                "-Xclang",
-                "-emit-pch",
-                "-Xclang",
-                "-fmodules-embed-all-files",
-                "-Xclang",
-                "-fno-pch-timestamp",
-            ]
-            kind = [*self._kind(), "-S", *embedded, "-fpch-instantiate-templates"]
-        outcome = self._steps.attempt(
-            [*self._argv, "-w", *kind, header, "-o", binary], [binary], self._tuning()
-        )
-        return None if outcome.status else [binary, header]
 
     def _guess(self) -> tuple[str, bytes] | None:
         """Returns what the compile will read if only the source's tail was edited, and needs nothing new."""
@@ -247,30 +193,20 @@ class CxxCompile:
                 return store.path(header["artifact"]), middle + self._typed.tail
         return None
 
-    def _remember_slice(self, sliced: Slice, header: str) -> None:
-        typed = self._typed
+    def _remember(self, sliced: Slice, key: str) -> None:
+        """Stores what the source's next compile, and the making of its precompiled head, will need."""
+        steps, command, typed = self._steps, self._command, self._typed
         data = {
-            "header": header,
+            "header": key,
             "before": typed and typed.before,
             "tail": typed and digest.of_bytes(typed.tail),
         }
-        files = list(filter(os.path.exists, (f"{sliced.folder}/{name}" for name in (_SEED, _MIDDLE))))
-        self._steps.keep(self._history, "headers", os.path.basename(self._command.source), files, data)
-
-    def _remember_command(self) -> None:
-        """Notes that the source has been compiled, for its next compile and for `opkiln warm`."""
-        steps, command = self._steps, self._command
-        if command.may_precompile:
-            spec = {
-                "version": SPEC_VERSION,
-                "variables": {
-                    name: value for name in SEARCH_VARIABLES if (value := steps.pool.environment.get(name))
-                },
-                "cwd": steps.pool.cwd,
-                "identity": steps.identity,
-                "slicer": self._slicer.arguments,
-            }
-            steps.pool.store.write_note(self._history, {**spec, "command": command._asdict()}, PCH_SPECS)
+        os.replace(f"{sliced.folder}/head.ii", f"{sliced.folder}/{heads.TEXT}")
+        files = filter(os.path.exists, (f"{sliced.folder}/{name}" for name in (_SEED, _MIDDLE, heads.TEXT)))
+        artifact = steps.keep(self._history, "objects", command.label, list(files), data)
+        argv = [*self._argv, *(self._kind() if command.family == "clang" else ["-x", "c++-header"])]
+        head = heads.Head(command.label, key, artifact, argv, command.family, steps.pool.cwd)
+        heads.write(steps.pool.store, self._history, head)
 
     def _write_source(self, text: bytes) -> str:
         name = os.path.basename(self._command.source) + ("" if self._as_source else ".ii")
@@ -283,15 +219,8 @@ class CxxCompile:
         return ["-x", "c++"] if self._as_source else []
 
     def _tuning(self) -> Sequence[str]:
-        return _GCC_TUNING if self._command.family == "gcc" and not self._command.launcher else ()
+        return GCC_TUNING if self._command.family == "gcc" and not self._command.launcher else ()
 
 
 def _hiding(folder: str) -> str:
     return f"-ffile-prefix-map={folder}=."
-
-
-def _blames(header: str, outcome: Outcome) -> bool:
-    blame = (
-        r"invalid-pch|PCH|precompiled (header|file)|AST file|internal compiler error|frontend command failed"
-    )
-    return bool(re.search(blame, outcome.output)) or not os.path.isdir(header)

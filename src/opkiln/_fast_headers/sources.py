@@ -129,12 +129,16 @@ class Sources:
         target = context.target
         # A precompiled header changes the order of an object's functions, and a wheel's bytes must not depend on it.
         has_room = target.settings.cache_size >= _ROOM_FOR_HEADERS and not target.request.audience.wheel
+        is_installed = not {"site-packages", "dist-packages"}.isdisjoint(task.source.split("/"))
+        is_users = task.source in target.sources and not is_installed and not target.settings.shared_slots
         return Command(
             task.source,
             task.argv,
             compiler.host_family,
+            label=task.source,
             history=digest.of_value([target.request.name, context.name_of(task.source), context.root]),
             may_precompile=task.is_edit and has_room,
+            is_users=is_users,
             listing=compiler.listing_flags("RULE"),
         )
 

@@ -18,6 +18,8 @@ from opkiln._cache.publish import publish
 from opkiln._cache.store import Store
 from opkiln._formats import Result
 
+# gcc first collects garbage at twice this many KiB, which few slices reach.
+GCC_TUNING = ("--param", "ggc-min-heapsize=400000", "-pipe")
 # Fewer page faults and fewer calls for memory.
 _ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=268435456"}
 
@@ -125,9 +127,8 @@ class Steps:
         return None if self.pool.force else next(self.pool.store.matches(key, PathMap({})), None)
 
     def keep(self, key: str, kind: str, label: str, files: Sequence[str], data: Any = None) -> str:
-        """Moves files into the store, and returns their folder."""
-        store = self.pool.store
-        return store.path(publish(store, key, no_inputs(), kind, label, files, data)["artifact"])
+        """Moves files into the store, and returns the name of their artifact."""
+        return publish(self.pool.store, key, no_inputs(), kind, label, files, data)["artifact"]
 
     def together(self, *works: Callable[[], Any]) -> list[Any]:
         """Returns the result of each, running them side by side. Of several failures it raises the first one's."""

@@ -107,11 +107,7 @@ class Effects {
     return !is_inert(each) && !(each.is_const && !text_.has('(', each.name, each.end) && !words[each.type].names_class);
   }
 
-  bool is_standard(const Declaration& each) const {
-    Index scope = each.scope;
-    while (outline_.scopes[scope].parent > GLOBAL) scope = outline_.scopes[scope].parent;
-    return outline_.scopes[scope].name == STD || outline_.scopes[scope].name == GNU_CXX;
-  }
+  bool is_standard(const Declaration& each) const { return outline_.scopes.is_standard(each.scope); }
 
   const Declaration& outermost(const Declaration& each) const { return each.parent ? outermost(all_[each.parent]) : each; }
 

@@ -14,11 +14,15 @@ class Signals {
   explicit Signals(const Outline& outline) : scopes_(outline.scopes), word_count_(words.count()) {
     while (levels.size < word_count_ + outline.declarations.size) levels.add(DROPPED);
     while (by_word_.size < word_count_) by_word_.add({});
+    while (by_scope_.size < scopes_.count()) by_scope_.add({});
   }
 
   static Index of_word(Word word) { return word; }
   Index of_declaration(Index index) const { return word_count_ + index; }
   Index of_class(Index scope) { return entry(scope, CLASS, OBJECT); }
+  Index of_suffix(Word word) { return entry(0, word, OBJECT); }  // A literal has it.
+  
+  Index of_namespace(Index scope) { return entry(scope, NAMESPACE, OBJECT); }  // It is open.
   Index of_virtuals(Index scope) { return entry(scope, VIRTUAL, OBJECT); }  // The object has this class's table of them.
   // Something that is used calls this name with so many arguments. The highest count stands for more too.
   Index of_call(Word word, Index count) {
@@ -43,8 +47,9 @@ class Signals {
       entries_.set(scope, 2 * word + (kind != TYPE), signal = levels.add(DROPPED));
       lists[!scopes_[scope].is_class ? OTHERS : kind == TYPE ? MEMBER_TYPES : MEMBERS].add(signal);
     }
-    bool is_listed = lists[FUNCTIONS].size && lists[FUNCTIONS].last() == signal;
-    if (kind == FUNCTION && !scopes_[scope].is_class && !is_listed) lists[FUNCTIONS].add(signal);
+    bool is_listed = lists[FUNCTIONS].size && lists[FUNCTIONS].last() == scope;
+    if (kind == FUNCTION && !scopes_[scope].is_class && !is_listed)
+      lists[FUNCTIONS].add(scope), by_scope_[scope].functions.add(word);
     return signal;
   }
 
@@ -55,13 +60,38 @@ class Signals {
   void reset() {
     for (Level& level : levels) level = DROPPED;
     for (ByWord& known : by_word_) memset(known.levels, DROPPED, sizeof known.levels);
+    for (ByScope& known : by_scope_) known.is_open = false;
     done_ = {};
+    open(GLOBAL);
+  }
+
+  // Operators, and functions by their arguments, are found only in a namespace of which something else stays.
+  void open(Index index) {
+    for (; index && !by_scope_[index].is_open; index = scopes_[index].parent) {
+      by_scope_[index].is_open = true;
+      if (scopes_[index].is_class) continue;
+      raise(find_entry(index, NAMESPACE, OBJECT), USED);
+      for (Word word : by_scope_[index].functions) raise(find_entry(index, word, FUNCTION), by_word_[word].levels[FUNCTIONS]);
+      for (Index import : scopes_[index].imports) open(import);
+    }
   }
 
   void find_member(Word word, Level level) { raise_all(word, MEMBERS, level); }
   void find_member_type(Word word, Level level) { raise_all(word, MEMBER_TYPES, level); }
   void find_outside_classes(Word word, Level level) { raise_all(word, OTHERS, level); }
-  void find_by_arguments(Word word, Level level) { raise_all(word, FUNCTIONS, level); }
+  
+  void find_by_arguments(Word word, Level level) {
+    ByWord& known = by_word_[word];
+    if (known.levels[FUNCTIONS] >= level) return;
+    known.levels[FUNCTIONS] = level;
+    for (Index scope : known.lists[FUNCTIONS])
+      if (by_scope_[scope].is_open) raise(find_entry(scope, word, FUNCTION), level);
+  }
+
+  void find_by_arguments_near(Index home, Word word, Level level) {
+    for (Index scope : by_word_[word].lists[FUNCTIONS])
+      if (scopes_.outermost(scope) == scopes_.outermost(home)) raise(find_entry(scope, word, FUNCTION), level);
+  }
 
   void find_anywhere(Word word, Level level) {
     raise(of_word(word), level);
@@ -81,7 +111,11 @@ class Signals {
   }
 
  private:
-  enum List { MEMBERS, MEMBER_TYPES, OTHERS, FUNCTIONS, LIST_COUNT };
+  enum List { MEMBERS, MEMBER_TYPES, OTHERS, FUNCTIONS, LIST_COUNT };  // The last has scopes, the others signals.
+  struct ByScope {
+    Vector<Word> functions;
+    bool is_open;
+  };
   struct ByWord {
     Vector<Index> lists[LIST_COUNT];
     Level levels[LIST_COUNT];
@@ -99,7 +133,11 @@ class Signals {
   Index word_count_;
   PairMap entries_, done_;
   Vector<ByWord> by_word_;
+  Vector<ByScope> by_scope_;
 };
+
+constexpr const char* CUSTOMIZATIONS =
+    "swap iter_swap iter_move begin end rbegin rend size get make_error_code make_error_condition abs sqrt exp log pow";
 
 // Looks up the names in one declaration.
 class Mentions {
@@ -114,12 +152,14 @@ class Mentions {
       Word word = text_[at];
       while (blocks_.size && text_.tokens[blocks_.last()].mate < at) --blocks_.size;
       if (word == '(' || word == '[' || word == '{') blocks_.add(at);
-      else if (word == NAMESPACE && text_[at - 1] == USING) imports_.add(last_name(at));
+      else if (word == NAMESPACE && text_[at - 1] == USING) import(within, at + 1);
+      else if (word == OPERATOR && text_[at - 1] == SCOPE && !outline_.scopes.is_parameter(within, text_[at - 2])) open(text_[at - 2]);
       else if (word == ASM) find_in_assembly(at);
       if (word == LITERAL && text_[at - 1] == OPERATOR && at - 1 == within.name) ++at;
       if (!is_name(word) || (at == within.name && !within.is_friend && !within.is_lost && within.kind != Declaration::IMPORT)) continue;
       if (within.kind == Declaration::ENUM && blocks_.size == 1 && (text_[at - 1] == '{' || text_[at - 1] == ',')) continue;
-      if (within.is_lost || text_.tokens[at].is_suffix) signals_.find_anywhere(word, level);
+      if (text_[at - 1] == LITERAL && (text_.tokens[at].is_suffix || text_[at - 2] == OPERATOR)) signals_.raise(signals_.find_entry(0, word, Signals::OBJECT), level);
+      else if (within.is_lost) signals_.find_anywhere(word, level);
       else if (!declares_local(within, at)) find_one(within, at, level);
     }
     for (Word local : locals_) local_until_[local] = 0;
@@ -127,6 +167,17 @@ class Mentions {
   }
 
  private:
+  void open(Word name) {
+    for (Index scope : outline_.namespaces(name)) signals_.open(scope);
+  }
+
+  void import(const Declaration& within, Index path) {
+    Index first = imports_.size, certain = first ? 0 : outline_.scopes.read(within, path).scope;
+    if (certain) imports_.add(certain);
+    else for (Index scope : outline_.namespaces(last_name(path))) imports_.add(scope);
+    while (first < imports_.size) signals_.open(imports_[first++]);
+  }
+
   Word last_name(Index at) const {
     while (at < text_.count && text_[at + 1] != ';') ++at;
     return text_[at];
@@ -188,6 +239,7 @@ class Mentions {
     bool only_types = next == SCOPE || is_name(next) || before == CLASS || before == UNION || before == ENUM || before == CONST;
     only_types &= !text_.tokens[at + 1].is_suffix && !words[word].is_concept && at != within.name;
     if (level == USED && !only_types && (at >= local_until_[word] || before == '.' || before == ARROW || before == SCOPE)) note_call(at);
+    
     if (before == '.' || before == ARROW) {
       signals_.find_member(word, level);
       bool may_be_return_type = before == ARROW && !is_name(text_[link - 1]);
@@ -197,11 +249,21 @@ class Mentions {
     if (before == SCOPE) return find_qualified(within, at, link, level, only_types);
     if ((!only_types && at < local_until_[word]) || outline_.scopes.is_parameter(within, word)) return;
     signals_.raise(Signals::of_word(word), level);
-    for (Word import : imports_)
-      for (Index scope : outline_.namespaces(import)) signals_.find_in(scope, word, level, only_types);
+    for (Index scope : imports_) signals_.find_in(scope, word, level, only_types);
     bool is_member = find_unqualified(within, at, level, only_types);
     Index call = next == '<' ? text_.after_angles(at + 1) : at + 1;
-    if (!is_member && !only_types && text_[call] == '(' && text_[call + 1] != ')') signals_.find_by_arguments(word, level);
+    bool is_initialized = within.parameters && within.initializer && at > within.initializer && !blocks_.size;
+    if (is_member || is_initialized || only_types || at == within.name || text_[call] != '(' || text_[call + 1] == ')') return;
+    bool is_class = outline_.scopes.read(within, at).scope;
+    for (Index scope : imports_) is_class &= !outline_.scopes.declares(scope, word, ANYWHERE, false) && !outline_.scopes[scope].imports.size;
+    if (is_class) return;
+    // A library that has a function of this name means its own. The trap checks this guess.
+    Index home = within.scope;
+    while (outline_.scopes[home].is_class) home = outline_.scopes[home].parent;
+    bool means_own = outline_.scopes.is_standard(home) || (home != GLOBAL && outline_.scopes.declares(home, word, ANYWHERE, false));
+    means_own &= !within.is_own && !words.is_among(word, CUSTOMIZATIONS);
+    if (means_own) signals_.find_by_arguments_near(home, word, level);
+    signals_.find_by_arguments(word, means_own ? DECLARED : level);
   }
 
   void note_call(Index name) {
@@ -280,6 +342,6 @@ class Mentions {
   const Text& text_;
   const Outline& outline_;
   Signals& signals_;
-  Vector<Word> imports_, locals_;
-  Vector<Index> blocks_, local_until_;
+  Vector<Word> locals_;
+  Vector<Index> imports_, blocks_, local_until_;
 };

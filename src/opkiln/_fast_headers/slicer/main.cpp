@@ -113,8 +113,12 @@ bool write_support(const Text& text, const Outline& outline, const Effects& effe
     bool may_be_meant = each.is_pinned && (!each.is_own || index < apart.last()) && slice.names(index);
     if (may_be_meant || (slice.levels[index] == USED && in_source[index] == USED && effects.has_private_state(each))) return false;
   }
-  Output support("support.ii");
-  Writer(text, outline, slice, {&support, text.count + 1}, apart).write();
+  Index last = outline.declarations.size - 1, end = text.count;
+  while (!slice.levels[last]) --last;
+  for (Index start : outline.top_level)
+    if (start > outline.declarations[last].begin && start < end) end = start;
+  Output support("support.ii", true);
+  Writer(text, outline, slice, {&support, text.count + 1, end}, apart).write();
   return true;
 }
 
@@ -144,7 +148,7 @@ int main(int argc, char** argv) {
     require_no_columns(text, slice);
 
     Output head("head.ii"), rest("rest.ii"), tail("tail.ii"), macros("macros.h");
-    Writer(text, outline, slice, {&head, head_end, &rest, options.tail_line ? &tail : nullptr, &macros, options.tail_line}).write();
+    Writer(text, outline, slice, {&head, head_end, text.count, &rest, options.tail_line ? &tail : nullptr, &macros, options.tail_line}).write();
     write_reports(text, outline, slice, head_count);
     Vector<Index> apart;
     for (Index index = 1; index < outline.declarations.size; ++index)

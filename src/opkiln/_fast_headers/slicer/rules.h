@@ -37,7 +37,7 @@ class Rules {
     }
   }
 
- private:
+  private:
   void add(Condition::Role role, Index signal) { conditions.add({role, signal}); }
   Index spelling(Index at) const { return text_.data[text_.tokens[at].start] + 256 * text_.tokens[at].length; }
 
@@ -45,7 +45,9 @@ class Rules {
     Scope& scope = scopes_[each.scope];
     if (each.parent) add(Condition::REQUIRED, signals_.of_declaration(each.parent));
     else if (scope.is_class) add(Condition::REQUIRED, signals_.of_class(each.scope));
+    else if (each.is_operator || each.kind == Declaration::ASSERTION) add(Condition::REQUIRED, signals_.of_namespace(each.scope));
     if (each.inner_scope) signals_.of_class(each.inner_scope), signals_.of_virtuals(each.inner_scope);
+    
     if (each.is_friend) return rule_for_friend(each);
     if (each.is_instantiation && each.is_extern) rule_for_extern_template(each);
     if (each.arguments) classes_in(each, each.arguments + 1, text_.after_angles(each.arguments) - 1, Condition::REQUIRED);
@@ -133,7 +135,8 @@ class Rules {
     bool is_needed = !each.is_guide && !first_functions_.find(each.scope, key);
     first_functions_.set(each.scope, key, 1);
     if (each.is_operator) is_needed &= qualified_operators_.find(scopes_[each.scope].name, ~key);
-    else named(each, each.is_guide ? Signals::TYPE : each.is_literal ? Signals::OBJECT : Signals::FUNCTION);
+    else if (each.is_literal) add(Condition::NAMED, signals_.of_suffix(each.word));
+    else named(each, each.is_guide ? Signals::TYPE : Signals::FUNCTION);
     // The compiler's built-in functions take attributes from these, such as that a vector form exists.
     if (each.has_c_linkage && !each.body && is_like_c_library(each.word)) rule_.least = DECLARED;
     conditions_of_parameters(each, !is_needed);

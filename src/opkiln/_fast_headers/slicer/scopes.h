@@ -33,6 +33,7 @@ class Scopes {
   }
 
   Scope& operator[](Index index) const { return scopes_[index]; }
+  Index count() const { return scopes_.size; }
   Index add(const Scope& scope) { return scopes_.add(scope); }
 
   // `meant` is 0 for a type of which nothing is known.
@@ -63,6 +64,9 @@ class Scopes {
 
   // Tells whether a name may have a meaning here that the outline does not show.
   bool is_unclear(const Declaration& within, Word word) const { return words[word].is_unclear || locals_.find(within.begin, word); }
+
+  Index outermost(Index scope) const { return scopes_[scope].parent > GLOBAL ? outermost(scopes_[scope].parent) : scope; }
+  bool is_standard(Index scope) const { return scopes_[outermost(scope)].name == STD || scopes_[outermost(scope)].name == GNU_CXX; }
 
   Index own_type(Index scope, Word word) const { return meanings_[types_.find(scope, word)].scope; }
 

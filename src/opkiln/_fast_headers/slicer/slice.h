@@ -145,6 +145,7 @@ class Slice {
     levels[index] = level;
     const Declaration& each = all_[index];
     signals_.raise(signals_.of_declaration(index), level);
+    signals_.open(each.scope), signals_.open(each.outer_scope);
     signals_.raise(rules_.rules[index].entry, each.kind == Declaration::VARIABLE && each.parent ? DECLARED : level);
     if (each.inner_scope) signals_.raise(signals_.of_class(each.inner_scope), level);
     if (each.kind == Declaration::CLASS && each.body) {

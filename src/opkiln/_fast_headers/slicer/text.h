@@ -103,6 +103,12 @@ class Text {
     return end;
   }
 
+  // The suffix `if` is no keyword, and counts as `i`.
+  const char* add_suffix(const char* start, const char* end) {
+    Word word = start == end ? END : words.of(start, end - start);
+    return word ? add(start, end, is_name(word) ? word : words.of(start, 1), true) : end;
+  }
+
   const char* token(const char* start) {
     const char* at = start;
     if (is_digit(*at) || (*at == '.' && is_digit(at[1]))) return number(start);
@@ -121,8 +127,7 @@ class Text {
     const char* suffix = static_cast<const char*>(memchr(start, '_', at - start));
     if (!suffix)
       for (suffix = at; in_name(suffix[-1]) && !is_digit(suffix[-1]);) --suffix;
-    add(start, suffix, LITERAL);
-    return suffix == at ? at : add(suffix, at, words.of(suffix, at - suffix), true);
+    return add_suffix(add(start, suffix, LITERAL), at);
   }
 
   const char* quoted(const char* start, const char* quote) {
@@ -139,7 +144,7 @@ class Text {
     }
     const char* suffix = at = add(start, at + 1, LITERAL);
     while (in_name(*at)) ++at;
-    return suffix == at ? at : add(suffix, at, words.of(suffix, at - suffix), true);
+    return add_suffix(suffix, at);
   }
 
   const char* punctuation(const char* at) {

@@ -45,15 +45,18 @@ class Cursor {
 
 class Output {
  public:
-  explicit Output(const char* path) : stream_(fopen(path, "w")) {
+  // One that is anonymous does not say where the user's files are, so that it is the same for any source.
+  explicit Output(const char* path, bool is_anonymous = false) : stream_(fopen(path, "w")), is_anonymous_(is_anonymous) {
     if (!stream_) refuse("its output cannot be written");
+    if (is_anonymous) write("# 1 \"opkiln_support.cpp\"\n"), starts_line_ = true;
   }
 
   // Makes what is written next seem to stand where the cursor is.
   void seek(const Cursor& cursor, bool is_library) {
     const Cursor::File& file = cursor.files[cursor.file];
     bool is_system = file.is_system || is_library;
-    if (cursor.file != file_) enter(cursor, cursor.file);
+    if (is_anonymous_ && !is_library) return write(" ");
+    if (cursor.file != file_ && !is_anonymous_) enter(cursor, cursor.file);
     bool is_near = cursor.line >= line_ && cursor.line < line_ + 8;
     if (!is_near || file.name != name_ || is_system != is_system_) mark(cursor.line, file, "", is_system);
     while (line_ < cursor.line) end_line();
@@ -68,7 +71,7 @@ class Output {
 
   void write_directive(const Cursor& cursor, const char* text, Index length) {
     if (!starts_line_) end_line();
-    seek(cursor, false);
+    if (!is_anonymous_) seek(cursor, false);
     write(text, length);
     end_line();
   }
@@ -112,6 +115,7 @@ class Output {
   }
 
   FILE* stream_;
+  bool is_anonymous_;
   Index file_ = 0, line_ = 0;
   Vector<Index> open_;
   Vector<Cursor::File> names_;
@@ -122,7 +126,7 @@ class Output {
 // The files into which a text is divided. Any but `head` may be null.
 struct Parts {
   Output* head;
-  Index head_end;  // A token.
+  Index head_end, end;  // Tokens.
   Output *rest, *tail, *macros;
   Index tail_line;  // In the source itself.
 };
@@ -136,10 +140,10 @@ class Writer {
 
   void write() {
     pass_directives(0, true);
-    output_->seek(cursor_, true);
+    output_->seek(cursor_, !exported_.size);
     output_->write("extern \"C\" __attribute__((noreturn)) void " TRAP "();");
     const Outline::Block* block = blocks_.begin();
-    for (Index index = 1; index < all_.size;)
+    for (Index index = 1; index < all_.size && all_[index].begin < parts_.end;)
       if (block == blocks_.end() || block->begin > all_[index].begin) index = write_declaration(index);
       else if (!is_empty(*block)) ++block;
       else {
@@ -147,8 +151,8 @@ class Writer {
         skip_to(block->end);
         for (index = block->following; block != blocks_.end() && block->begin < next_token_;) ++block;
       }
-    copy_to(text_.count);
-    pass_directives(text_.count, true);
+    copy_to(parts_.end);
+    if (!exported_.size) pass_directives(parts_.end, true);
     for (Output* each : {parts_.head, parts_.rest, parts_.tail, parts_.macros})
       if (each) each->close(cursor_);
   }
