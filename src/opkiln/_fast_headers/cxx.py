@@ -49,6 +49,9 @@ class Command(NamedTuple):
     is_typed: bool = True
     """False for a source that a tool has written."""
 
+    def tuning(self) -> Sequence[str]:
+        return GCC_TUNING if self.family == "gcc" and not self.launcher else ()
+
 
 class Made(NamedTuple):
     files: list[str]
@@ -96,13 +99,12 @@ class CxxCompile:
             steps.accept(require_no_trap(outcome, path))
             return path
 
-        has_support = os.path.exists(f"{sliced.folder}/support.ii")
-        files = steps.together(compile_source, *[lambda: self._support_object(sliced)] * has_support)
+        path, support = steps.together(compile_source, lambda: support_objects(steps, self._command, sliced))
         if self._may_precompile:
             self._remember(sliced, key)
             if not found and (self._earlier or self._command.is_users):
                 heads.precompile_in_background(steps.pool.store, self._history)
-        return Made(files, bool(found or self._earlier))
+        return Made([path, *support], bool(found or self._earlier))
 
     def _prepare(self, known_headers: Sequence[str] = ()) -> None:
         """Preprocesses and slices the source."""
@@ -122,24 +124,15 @@ class CxxCompile:
             lambda: self._slicer.program(steps),
         )
         self.headers = depfile.read_depfile(rule, steps.pool.cwd)
+        if not command.is_typed:  # its folder is another in each build
+            text, folder = Path(self.text), os.fsencode(os.path.dirname(command.source))
+            text.write_bytes(text.read_bytes().replace(b'"%s/' % folder, b'"'))
         options = [*command.options, *(["--tail", str(self._typed.line)] if self._typed else [])]
         # What an earlier compile needed stays, so that its precompiled header serves until an edit needs more.
         options += (
             ["--seed", steps.pool.store.path(self._earlier["artifact"], _SEED)] if self._earlier else []
         )
         self.slice = self._slicer.slice(steps, self.text, [*self.headers, *known_headers], options)
-
-    def _support_object(self, sliced: Slice) -> str:
-        folder = sliced.folder
-        source, output = f"{folder}/opkiln_support.ii", f"{folder}/opkiln_support.o"
-        os.replace(f"{folder}/support.ii", source)
-        argv = [*self._command.launcher, *self._argv, _hiding(folder), "-w", "-c", source, "-o", output]
-
-        def make() -> tuple[Sequence[str], str]:
-            self._steps.accept(require_no_trap(self._steps.attempt(argv, [output], self._tuning()), output))
-            return [output], ""
-
-        return self._steps.cached(self._argv, [source], make)[0]
 
     def _body(self, sliced: Slice) -> bytes:
         """Returns all that follows the head."""
@@ -176,7 +169,7 @@ class CxxCompile:
         output = f"{os.path.dirname(source)}/unit.{'s' if '-S' in command.action else 'o'}"
         argv = [*command.launcher, *self._argv, _hiding(os.path.dirname(source)), *forced, *self._kind()]
         return self._steps.attempt(
-            [*argv, *command.action, source, "-o", output], [output], self._tuning()
+            [*argv, *command.action, source, "-o", output], [output], command.tuning()
         ), output
 
     def _guess(self) -> tuple[str, bytes] | None:
@@ -218,8 +211,22 @@ class CxxCompile:
             return ["-x", "cuda", "-nocudainc"]
         return ["-x", "c++"] if self._as_source else []
 
-    def _tuning(self) -> Sequence[str]:
-        return GCC_TUNING if self._command.family == "gcc" and not self._command.launcher else ()
+
+def support_objects(steps: Steps, command: Command, sliced: Slice) -> Sequence[str]:
+    """Returns the object of the functions that the slice has set apart, if there are any. Edits seldom change it."""
+    if not sliced.has_support():
+        return []
+    source, output = (f"{sliced.folder}/opkiln_support.{suffix}" for suffix in ("ii", "o"))
+    argv = [
+        word for word in flags.for_preprocessed(command.argv, steps.pool.cwd) if "random-seed" not in word
+    ]
+
+    def make() -> tuple[Sequence[str], str]:
+        whole = [*command.launcher, *argv, _hiding(sliced.folder), "-w", "-c", source, "-o", output]
+        steps.accept(require_no_trap(steps.attempt(whole, [output], command.tuning()), output))
+        return [output], ""
+
+    return steps.cached(argv, [source], make)
 
 
 def _hiding(folder: str) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from opkiln._builder import depfile
-from opkiln._fast_headers.cxx import Command, CxxCompile
+from opkiln._fast_headers.cxx import Command, CxxCompile, support_objects
 from opkiln._fast_headers.slicing import Slice, Slicer, require_no_trap
 from opkiln._fast_headers.steps import Pool, Steps
 
@@ -29,8 +30,8 @@ class GpuSteps(Steps):
         )
         self.headers |= dict.fromkeys(depfile.read_depfile(rule, self.pool.cwd))
 
-    def slice(self, text: str, for_device: bool, declared: Sequence[str]) -> list[str] | None:
-        options = ["--device" if for_device else "--host", "--keep", " ".join(declared)]
+    def slice(self, text: str, for_device: bool, implied: Sequence[str]) -> list[str] | None:
+        options = [*(["--device"] if for_device else ["--host", "--support"]), "--keep", " ".join(implied)]
         if not (sliced := self._slicer and self._slicer.slice(self, text, list(self.headers), options)):
             return None
         self.slices.append(sliced)
@@ -39,11 +40,18 @@ class GpuSteps(Steps):
 
     def compile_generated(self, argv: Sequence[str], source: str, includes: Sequence[str]) -> Sequence[str]:
         def make() -> tuple[Sequence[str], str]:
-            command = self._model._replace(source=source, argv=argv, is_typed=False)
-            return self._compile(command, bool(self.slices)), ""
+            own = command._replace(source=source, is_typed=False, options=())
+            return self._compile(own, bool(self.slices)), ""
 
+        command = self._model._replace(argv=argv)
         # With a precompiled header its functions come in another order.
-        return self.cached([*argv, str(self._model.may_precompile)], [source, *includes], make)
+        key = [*argv, str(command.may_precompile)]
+        supported = [sliced for sliced in self.slices if sliced.has_support()]
+        made = self.together(
+            lambda: self.cached(key, [source, *includes], make),
+            *(functools.partial(support_objects, self, command, sliced) for sliced in supported),
+        )
+        return [path for paths in made for path in paths]
 
     def compile_side(self, argv: Sequence[str], action: Sequence[str], for_device: bool) -> str:
         options = ["--device"] if for_device else []

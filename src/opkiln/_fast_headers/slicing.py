@@ -51,6 +51,9 @@ class Slice(NamedTuple):
     def read(self, name: str) -> bytes:
         return Path(self.folder, name).read_bytes()
 
+    def has_support(self) -> bool:
+        return os.path.exists(f"{self.folder}/opkiln_support.ii")
+
     def names(self, listing: str) -> list[str]:
         return os.fsdecode(self.read(listing)).split()
 
@@ -71,7 +74,9 @@ class Slicer:
         """Returns its path, or None if this compiler cannot build it."""
         with self._lock:
             if not self._has_tried:
-                own = Steps(steps.pool._replace(force=False), [self._identity, _platform.machine()])
+                # It takes no slot, since all that wait for one would then wait for it.
+                pool = steps.pool._replace(force=False, slots=contextlib.nullcontext)
+                own = Steps(pool, [self._identity, _platform.machine()])
                 self._has_tried, self._program = True, f"{own.folder()}/slicer"
                 flags = [
                     "-std=c++17",
@@ -165,7 +170,11 @@ def is_sources_own(outcome: Outcome, slices: Sequence[Slice], exact: Collection[
     if not error:
         return False
     path = os.path.join(outcome.cwd, error.file)
-    if any(is_within_any(path, each.libraries) for each in slices) or _MAY_BE_THE_SLICE.search(error.message):
+    work = os.path.dirname(slices[0].folder)
+    is_users = os.path.exists(path) and not any(
+        is_within_any(path, [work, *each.libraries]) for each in slices
+    )
+    if not is_users or _MAY_BE_THE_SLICE.search(error.message):
         return False
     if _IS_ABOUT_A_NAME.search(error.message):
         subject = re.findall(r"""['"](?:[\w:]*::)?(\w+)['"]""", error.message)

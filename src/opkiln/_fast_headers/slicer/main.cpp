@@ -2,15 +2,16 @@
 //
 // usage: slicer TEXT FOLDER [OPTION...]
 //   --library PATH  Files whose path starts so are a library's. All others are the user's own, and stay whole.
-//   --keep NAMES    These names stay declared, for code that a later step adds. Spaces divide them.
+//   --keep NAMES    These names stay, for code that a later step adds. Spaces divide them.
 //   --device        The text is for a GPU, so host functions that cannot lead to a kernel lose their bodies.
 //   --host          The text is the host's side of a GPU source, so functions of the GPU alone lose theirs.
-//   --support       Large functions of hidden namespaces go to support.ii, if there are any.
+//   --support       Large functions of hidden namespaces go to opkiln_support.ii, if there are any.
 //   --tail LINE     The source from this line on goes to tail.ii, and the macros before it to macros.h.
 //   --seed FILE     Also keep what an earlier run kept, which wrote FILE as `levels`.
 //
 // It writes into FOLDER head.ii, which has most of the libraries' text, and rest.ii. `doubtful` lists the names in the
-// user's code that also belong to something dropped, `done` is written last, and `registered` has those of the GPU's variables and kernels.
+// user's code that also belong to something dropped, and `registered` those of the GPU's variables and kernels.
+// `done` is written last.
 #include <unistd.h>
 
 #include <initializer_list>
@@ -100,7 +101,7 @@ void require_no_columns(const Text& text, const Slice& slice) {
   if (slice.has_name("__builtin_COLUMN")) refuse("it asks for a column of its own source");
 }
 
-// Writes support.ii, unless it would need something that only the source's own object may have.
+// Writes opkiln_support.ii, unless it would need something that only the source's own object may have.
 bool write_support(const Text& text, const Outline& outline, const Effects& effects, Slice& slice, const Vector<Index>& apart) {
   Vector<Level> in_source;
   for (Level level : slice.levels) in_source.add(level);
@@ -113,11 +114,16 @@ bool write_support(const Text& text, const Outline& outline, const Effects& effe
     bool may_be_meant = each.is_pinned && (!each.is_own || index < apart.last()) && slice.names(index);
     if (may_be_meant || (slice.levels[index] == USED && in_source[index] == USED && effects.has_private_state(each))) return false;
   }
+  // Only nvcc accepts how CUDA's headers declare deduction guides, and the standard library's functions again.
+  for (Index index = 1; index < outline.declarations.size; ++index) {
+    const Declaration& each = outline.declarations[index];
+    if (each.on_device && (each.is_guide || (!each.body && outline.scopes.is_standard(each.scope)))) slice.levels[index] = DROPPED;
+  }
   Index last = outline.declarations.size - 1, end = text.count;
   while (!slice.levels[last]) --last;
   for (Index start : outline.top_level)
     if (start > outline.declarations[last].begin && start < end) end = start;
-  Output support("support.ii", true);
+  Output support("opkiln_support.ii", true);
   Writer(text, outline, slice, {&support, text.count + 1, end}, apart).write();
   return true;
 }
@@ -141,7 +147,7 @@ int main(int argc, char** argv) {
   for (bool sets_apart = options.with_support;; sets_apart = false) {
     slice.reset();
     slice.sets_apart = sets_apart;
-    for (const char* names : options.kept) slice.keep_declared(names);
+    for (const char* names : options.kept) slice.keep_named(names);
     for (Index index = 1; index < head_count && seed.size == head_count; ++index)
       if (seed[index] == DECLARED || seed[index] == USED) slice.keep(index, Level(seed[index]));
     slice.complete(true);

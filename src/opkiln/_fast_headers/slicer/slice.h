@@ -55,8 +55,8 @@ class Slice {
     if (index) keep(all_[index].parent, level), raise(index, level);
   }
 
-  void keep_declared(const char* names) {
-    words.for_each(names, [&](Word word) { signals_.find_outside_classes(word, DECLARED); });
+  void keep_named(const char* names) {
+    words.for_each(names, [&](Word word) { signals_.find_outside_classes(word, USED), signals_.note_call(word); });
   }
 
   // `with_pinned` is false for the support object, which must not repeat what runs at load.

@@ -140,6 +140,7 @@ class Writer {
 
   void write() {
     pass_directives(0, true);
+    cursor_.move_to(cursor_.offset + 1);
     output_->seek(cursor_, !exported_.size);
     output_->write("extern \"C\" __attribute__((noreturn)) void " TRAP "();");
     const Outline::Block* block = blocks_.begin();

@@ -109,7 +109,8 @@ def _set_data_apart(steps: StepRunner, recipe: Recipe, fatbin: Path, name: str) 
     if not (data := _DATA.search(text)):  # relocatable code, which nvlink seeks in the host's object
         return []
     symbol, source = f"opkiln_fatbin_{digest.of_value(name)[:16]}", Path(steps.folder(), "opkiln_fatbin.cpp")
-    fatbin.write_text(text.replace(data[0], "").replace("fatbinData", symbol), encoding="utf-8")
+    rest = re.sub(r"fatbinData\[\d+\]", "fatbinData[]", text.replace(data[0], ""))
+    fatbin.write_text(rest.replace("fatbinData", symbol), encoding="utf-8")
     label = f'".globl {symbol}\\n.hidden {symbol}\\n{symbol}:'
     source.write_text(data[0].replace('"fatbinData:', label), encoding="utf-8")
     output = str(source.with_suffix(".o"))
