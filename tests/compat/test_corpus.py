@@ -20,7 +20,7 @@ def test_torchsorts_kernel_gives_the_right_ranks(project):
     values, order = (torch.tensor([[8.0, 0, 5, 3]]) / 1e-2).sort(descending=True)
     ranks = (values - ops.isotonic_l2(values - torch.arange(4.0, 0, -1))).gather(1, order.argsort())
     assert ranks.tolist() == [[4, 1, 3, 2]]
-    assert project.compiled() == ["isotonic_cpu.cpp", "opkiln_support.cpp"]
+    assert project.compiled() == ["isotonic_cpu.cpp", "opkiln_support.ii"]
 
 
 @pytest.mark.corpus
@@ -46,7 +46,7 @@ def test_deepspeeds_cpu_adam_steps_like_adamw_under_run(project):
         """,
     )
 
-    for expected in (["cpu_adam.cpp", "cpu_adam_impl.cpp", "opkiln_support.cpp"], []):
+    for expected in (["cpu_adam.cpp", "cpu_adam_impl.cpp", "opkiln_support.ii"], []):
         done = project.command(
             "run", "train.py", PYTHONPATH=f"{deepspeed}:{needs}", PATH=corpus.path_without_nvcc()
         )

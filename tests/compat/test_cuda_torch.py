@@ -31,7 +31,7 @@ USES_LIBRARIES = """
 INTENDED = (
     r"-M.*|-[ox]\b.*|-c .*|.*\.o|--objdir-as-tempdir|--frandom-seed.*",  # its own outputs, the same in every build
     r"(-Xcompiler )?-f(file-prefix-map=.*|no-gnu-unique|no-canonical-system-headers)",  # see docs/cache.md
-    r"-I .*/(torch/lean/.*|trees/.*|extras)|--param .*|-pipe",  # fast headers
+    r"-I .*/extras",
     r"-DOPKILN_WITH_CUDA",
     r"-[IL] (.*/(nvidia|trees)/.*|/usr/local/cuda.*|.*/(toolkit|other)/.*)",  # the toolkit's folders
     r"-I .*/(include/python3\.\d+|\.venv/include)",  # torch also names one that a virtual environment lacks
@@ -112,6 +112,7 @@ def test_the_commands_are_torchs(project):
         "CXX": project.root / "bin/c++",
         "CUDA_HOME": project.root / "toolkit",
         "TORCH_NO_COMPILER_WRAPPER": 1,
+        "OPKILN_FAST_HEADERS": 0,  # the steps of a fast build come from these same commands
     }
 
     for builder in ("torch", "opkiln"):
@@ -280,7 +281,7 @@ def test_cmake_finds_torch_with_the_wheels_alone(project):
     assert not any("/usr/local/cuda" in path.read_text() for path in project.cached("trees/*/*/build.ninja"))
 
 
-def test_a_cu_file_with_atens_cuda_headers_is_compiled_once_with_lean_headers(project):
+def test_a_cu_file_with_atens_cuda_headers_is_sliced_at_the_first_try(project):
     shutil.copytree(corpus.cuda_torch() / "nvidia/cu13/include", project.folder / "outside")
     project.write("wide.h", "struct uint128_t { static constexpr int native = 1; };")
     project.write(
@@ -300,5 +301,5 @@ def test_a_cu_file_with_atens_cuda_headers_is_compiled_once_with_lean_headers(pr
 
     done = finish(project.start(code, CUDA_INC_PATH=project.folder / "outside", CUDACXX=program("nvcc")))
 
-    (command,) = [line for line in done.stderr.splitlines() if line.count("k.cu -MD")]
-    assert "/lean/aten" in command and dumped(done.stdout.strip()) == {"sm_80"}, done.stderr
+    assert done.stderr.count("/cicc ") == 1 and "--device" in done.stderr and " again" not in done.stderr
+    assert dumped(done.stdout.strip()) == {"sm_80"}

@@ -21,7 +21,7 @@ PREAMBLE = f"""
 STAND_INS = {
     "make test": "make -n test",  # this is running
     "pip install .": ":",  # test_installers.py does it, in a new environment
-    "opkiln warm": ": ",  # test_precompiled_headers.py does it, once
+    "opkiln warm": ": ",  # tests/fast_headers does it
     "/opt/opkiln": "$PWD/opt",
     "/tmp/opkiln-$USER": "$PWD/scratch",
     "$HOME": "$PWD",

@@ -117,19 +117,19 @@ def test_an_object_from_another_compiler_is_not_used(project, distccd, compiled_
     assert "Install the same compiler on every host" in caplog.text
 
 
-def test_lean_headers_reach_distccs_host_and_no_precompiled_one_is_ordered(
-    project, compiled_there, monkeypatch
+def test_a_slice_reaches_distccs_host_and_no_header_is_precompiled(
+    project, compiled_there, caplog, monkeypatch
 ):
     monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
     source = """
         #include <paddle/extension.h>
-        extern "C" const char *name() { return "lean"; }
+        extern "C" const char *name() { return "sliced"; }
     """
-    library = project.extension(
-        "lean", project.write("a.cpp", source), framework="paddle", cflags=["-O0", "-g1"]
+    project.extension(
+        "sliced", project.write("a.cpp", source), framework="paddle", cflags=["-O0", "-g1"]
     ).build()
 
-    assert compiled_there() == 1 and b"pybind11" not in library.read_bytes()
+    assert compiled_there() >= 1 and project.cached("objects/*/*0") and "again" not in caplog.text
     assert not project.cached("orders/*")
 
 

@@ -148,7 +148,10 @@ VARIABLES = {
     "OPKILN_JIT": Variable(_SWITCH, True, "`1`", "`0`: never compile."),
     "OPKILN_VERBOSE": Variable(_SWITCH, False, "`0`", "`1`: show commands and compiler warnings on stderr."),
     "OPKILN_FAST_HEADERS": Variable(
-        _SWITCH, True, "`1`", "`0`: the framework's own headers, and no precompiled ones."
+        _SWITCH,
+        True,
+        "`1`",
+        "`0`: compile each source whole, with one plain command and no precompiled header.",
     ),
     "OPKILN_LAUNCHER": Variable(
         _WORDS,

@@ -45,7 +45,8 @@ def build_library(
         if target.request.cmake:
             from opkiln._builder.cmake import build_target
 
-            built = _finish(context, *build_target(context, target.request.cmake, shortcuts, progress))
+            made = build_target(context, target.request.cmake, shortcuts, progress)
+            built = _finish(context, *made, sliced=target.settings.fast_headers)
         else:
             built = _from_sources(context, shortcuts, progress)
     pruning.keep_within(store, target.settings.cache_size, started)
@@ -65,7 +66,11 @@ def state_of_sources(target: Target) -> str:
 
 
 def _finish(
-    context: BuildContext, files: Sequence[str], described: Record, parts: Sequence[Inputs | None]
+    context: BuildContext,
+    files: Sequence[str],
+    described: Record,
+    parts: Sequence[Inputs | None],
+    sliced: bool,
 ) -> Built:
     """Publishes `files`, of which the first is the library, with their record."""
     target, store = context.target, context.store
@@ -93,9 +98,8 @@ def _finish(
     current = inputs is not None and not any(Checker(target.paths).changes(inputs))
     artifact = add_artifact(store, "libraries", name, contents)
     if inputs and current:
-        remember(
-            store, target.key, inputs, artifact, {"record": described, "request": target.description}, codes
-        )
+        data = {"record": described, "request": target.description, "sliced": sliced}
+        remember(store, target.key, inputs, artifact, data, codes)
     path = store.path(artifact.name, described["file"])
     return Built(Library(path, os.path.basename(artifact.name), described, "build", artifact.pin), current)
 
@@ -127,7 +131,9 @@ def _from_sources(context: BuildContext, shortcuts: Shortcuts, progress: Progres
         if not (any(unit.sliced for unit in compiled) and shortcuts.give_up_after(error)):
             raise
     log.notice(f"compiling {request.name} again unsliced, since the linker misses a definition")
-    return _from_sources(context, shortcuts, progress)
+    built = _from_sources(context, shortcuts, progress)
+    shortcuts.note_plain_link()
+    return built
 
 
 def _link(context: BuildContext, compiled: Sequence[Compiled], macros: Mapping[str, str | None]) -> Built:
@@ -137,7 +143,8 @@ def _link(context: BuildContext, compiled: Sequence[Compiled], macros: Mapping[s
     linked = link(context, objects, output)
     cpu = (feature for compiler in context.compilers.values() for feature in compiler.cpu)
     described = record.describe(request.name, output, context.target.framework, objects, cpu, macros)
-    built = _finish(context, [output], described, [linked, *(unit.inputs for unit in compiled)])
+    parts = [linked, *(unit.inputs for unit in compiled)]
+    built = _finish(context, [output], described, parts, any(unit.sliced for unit in compiled))
     return built._replace(torn_by=None if built.current else _read_in_two_versions(compiled))
 
 

@@ -46,6 +46,9 @@ class Shortcuts:
     def note_plain_success(self, task: Task) -> None:
         """Takes note that the plain command has compiled a source."""
 
+    def note_plain_link(self) -> None:
+        """Takes note that the library has linked after `give_up_after`."""
+
     def cmake_launcher(self) -> tuple[Sequence[str], Mapping[str, str]] | None:
         """Returns a command that CMake is to put before its C++ compiler, and the environment that it needs."""
         return None

@@ -28,16 +28,15 @@ class FastHeaders(Shortcuts):
         self._context = context
         self._sources: Sources | None = None
         self._lock = threading.Lock()
+        self.trusts_slices = context.target.settings.fast_headers
+        self._given_up: list[Task] = []
 
     def compile(self, task: Task) -> Product | None:
         context = self._context
         is_fast = context.target.settings.fast_headers
-        is_large = (
-            is_fast
-            and self.trusts_slices
-            and task.language != "c"
-            and may_be_large(context.scanner, task.scanned)
-        )
+        if is_fast and not self.trusts_slices:
+            self._given_up.append(task)
+        is_large = self.trusts_slices and task.language != "c" and may_be_large(context.scanner, task.scanned)
         if task.language == "cuda" and context.toolkit and (is_fast or context.toolkit.needs_steps):
             return self._get_sources().compile_gpu(task, is_large)
         return self._get_sources().compile_cxx(task) if is_large else None
@@ -45,6 +44,10 @@ class FastHeaders(Shortcuts):
     def note_plain_success(self, task: Task) -> None:
         if self._sources:
             self._sources.note_plain_success(task)
+
+    def note_plain_link(self) -> None:
+        for task in self._given_up:
+            self._get_sources().never_slice(task)
 
     def give_up_after(self, error: BuildError) -> bool:
         is_executable = self._context.target.request.style.executable

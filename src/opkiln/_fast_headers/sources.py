@@ -93,7 +93,10 @@ class Sources:
 
     def note_plain_success(self, task: Task) -> None:
         if task.source in self._suspects:
-            self._context.store.write_note(self._note_key(task), "unsliced")
+            self.never_slice(task)
+
+    def never_slice(self, task: Task) -> None:
+        self._context.store.write_note(self._note_key(task), "unsliced")
 
     def cmake_launcher(self) -> tuple[list[str], dict[str, str]]:
         return cmake.launcher_for(self._context, self._slicer)

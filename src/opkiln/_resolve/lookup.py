@@ -17,7 +17,8 @@ def cached(target: Target, use: bool = True) -> Library | None:
     found, need = [], need_of(target, "cache")
     for store in readable_stores(target.settings.cache_dir):
         for result in store.matches(target.key, target.paths, use):
-            if not judge(result["data"]["record"], need, target.framework.facts):
+            is_wanted = target.settings.fast_headers or not result["data"].get("sliced")
+            if is_wanted and not judge(result["data"]["record"], need, target.framework.facts):
                 with contextlib.suppress(FileNotFoundError):  # it has just been pruned
                     found.append(library_of(store, result, "cache"))
                 if found and not target.gpu:  # only GPU architectures make one result better than another

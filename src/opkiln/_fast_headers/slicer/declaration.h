@@ -10,17 +10,23 @@ enum Level : uint8_t {
 
 struct Declaration {
   enum Kind : uint8_t {
-    UNKNOWN, FUNCTION, VARIABLE, ALIAS, CLASS, ENUM, ASSERTION,
+    UNKNOWN,
+    FUNCTION,
+    VARIABLE,
+    ALIAS,
+    CLASS,
+    ENUM,
+    ASSERTION,
     IMPORT,  // `using a::b;`
   } kind;
   Index begin, end;
-  Index head;  // The first token after `template <...>`.
-  Index path;  // The first token of its qualified name.
+  Index head;                                                   // The first token after `template <...>`.
+  Index path;                                                   // The first token of its qualified name.
   Index name, arguments, parameters, bases, initializer, body;  // Tokens, or 0. `initializer` is also a constructor's.
   Word word, qualifier, type;
 
-  Index parent;     // The class that it stands in, or 0.
-  Index following;  // The next declaration that is not inside this one.
+  Index parent;                           // The class that it stands in, or 0.
+  Index following;                        // The next declaration that is not inside this one.
   Index outer_scope, scope, inner_scope;  // The one that it stands in, that it belongs to, and that it opens.
 
   bool is_template, is_specialization, is_instantiation, is_typedef, is_friend, is_extern, is_static, is_inline;
@@ -160,13 +166,17 @@ class DeclarationReader {
           found_.arguments = at_;
           if (found_.name != at_ - 1 || !skip_angles()) return false;
           continue;
-        case ':': case '{':
-          return key_ && names_ <= 1 ? read_class() : read_variable();
+        case ':':
+        case '{': return key_ && names_ <= 1 ? read_class() : read_variable();
         case ';':
           if (found_.is_friend) return finish(Declaration::CLASS);
-          if (key_ && names_ == 1 && !found_.is_typedef) return finish(key_ == ENUM ? Declaration::ENUM : Declaration::CLASS);
+          if (key_ && names_ == 1 && !found_.is_typedef)
+            return finish(key_ == ENUM ? Declaration::ENUM : Declaration::CLASS);
           return read_variable();
-        case '=': case '[': case ',': case ASM: return read_variable();
+        case '=':
+        case '[':
+        case ',':
+        case ASM: return read_variable();
         case TYPE_OF:
           found_.deduces_type |= word(2) == AUTO;
           ++names_, found_.name = 0;
@@ -177,7 +187,9 @@ class DeclarationReader {
           found_.is_explicit = word(1) != '(';
           at_ += !found_.is_explicit;
           break;
-        case ::CLASS: case UNION: case ::ENUM: key_ = key_ ? key_ : word(); break;
+        case ::CLASS:
+        case UNION:
+        case ::ENUM: key_ = key_ ? key_ : word(); break;
         case TYPEDEF: found_.is_typedef = true; break;
         case FRIEND: found_.is_friend = true; break;
         case EXTERN: found_.is_extern = true; break;
@@ -190,14 +202,18 @@ class DeclarationReader {
         case AUTO: found_.deduces_type = true, ++names_, found_.name = 0; break;
         case VOID: is_void_ = true; [[fallthrough]];
         case BUILTIN_TYPE: names_ += !found_.is_builtin, found_.is_builtin = true; break;
-        case '*': case '&': case AND:
-          found_.is_pointer = true, found_.is_const = is_void_ = false, found_.name = 0;
-          break;
+        case '*':
+        case '&':
+        case AND: found_.is_pointer = true, found_.is_const = is_void_ = false, found_.name = 0; break;
         case LITERAL:  // extern "C"
           if (text_[at_ - 1] != EXTERN) return false;
           found_.has_c_linkage = text_.tokens[at_].length == 3;
           break;
-        case SCOPE: case '~': case TYPENAME: case TEMPLATE: case SPECIFIER: break;
+        case SCOPE:
+        case '~':
+        case TYPENAME:
+        case TEMPLATE:
+        case SPECIFIER: break;
         default:
           if (!is_name(word())) return false;
           if (word() == FINAL && key_ && (word(1) == ':' || word(1) == '{')) break;
@@ -283,9 +299,7 @@ class DeclarationReader {
       if (skip_attribute()) continue;
       switch (word()) {
         case ';': return finish(Declaration::FUNCTION);
-        case '=':
-          found_.is_defaulted = true;
-          return finish(Declaration::FUNCTION);
+        case '=': found_.is_defaulted = true; return finish(Declaration::FUNCTION);
         case ':':
           if (!skip_initializers()) return false;
           [[fallthrough]];
@@ -303,10 +317,17 @@ class DeclarationReader {
         case ARROW: in_type = true, found_.deduces_type = false; break;
         case AUTO: found_.deduces_type = true; break;
         case TYPE_OF: found_.deduces_type |= word(2) == AUTO; break;
-        case OVERRIDE: case FINAL: found_.is_virtual = true; break;
-        case WITH_PARENTHESES: case ASM: at_ += word(1) == '('; break;
-        case CONST: case SPECIFIER: case '&': case AND: break;
-        case END: case TRY: case ',': return false;
+        case OVERRIDE:
+        case FINAL: found_.is_virtual = true; break;
+        case WITH_PARENTHESES:
+        case ASM: at_ += word(1) == '('; break;
+        case CONST:
+        case SPECIFIER:
+        case '&':
+        case AND: break;
+        case END:
+        case TRY:
+        case ',': return false;
         default:
           if (!in_type) return false;
       }
@@ -337,7 +358,8 @@ class DeclarationReader {
   // `T x(y);` defines a variable unless y is a type. Only the first item in the parentheses need be read.
   bool may_be_variable() const {
     bool is_certain = owner_ || is_void_ || found_.is_operator || found_.is_instantiation || names_ < 2;
-    if (is_certain || (found_.is_template && !found_.qualifier && text_[found_.parameters + 1] != LITERAL)) return false;
+    if (is_certain || (found_.is_template && !found_.qualifier && text_[found_.parameters + 1] != LITERAL))
+      return false;
     Index at = found_.parameters + 1;
     Word type = END;
     for (; text_[at] == SCOPE || (is_name(text_[at]) && (!type || text_[at - 1] == SCOPE)); ++at) {
@@ -361,7 +383,8 @@ class DeclarationReader {
     bool is_padding = owner_ && word() == ':' && found_.is_builtin;
     if ((!found_.name || names_ < 2) && !is_padding) return false;
     for (; word() && word() != ';'; step()) {
-      while (!found_.initializer && skip_attribute()) {}
+      while (!found_.initializer && skip_attribute()) {
+      }
       if (word() == ';') break;
       if (!found_.initializer && (word() == '=' || word() == '{')) found_.initializer = at_;
       while (word() == '<' && text_.opens_angles(at_) && skip_angles()) --at_;
@@ -371,7 +394,9 @@ class DeclarationReader {
     return finish(found_.is_typedef ? Declaration::ALIAS : Declaration::VARIABLE);
   }
 
-  bool is_function_like() const { return found_.initializer == at_ && text_[at_ - 1] == ')' && word(text_.after(at_) - at_) != ';'; }
+  bool is_function_like() const {
+    return found_.initializer == at_ && text_[at_ - 1] == ')' && word(text_.after(at_) - at_) != ';';
+  }
 
   bool read_class() {
     if (word() == ':') found_.bases = at_;
@@ -381,7 +406,8 @@ class DeclarationReader {
     if (word() == '{') {
       found_.body = at_;
       step();
-      while (skip_attribute()) {}
+      while (skip_attribute()) {
+      }
       found_.has_declarators = word() != ';';
       found_.is_constexpr |= word() == CONSTEXPR || (word() == INLINE && word(1) == CONSTEXPR);
     }

@@ -10,9 +10,11 @@ class Effects {
     for (Declaration& each : all_) note_scalar(each);
     bool any_loads = false;
     for (Declaration& each : all_) {
-      bool is_homeless = each.is_lost && each.kind != Declaration::UNKNOWN && !(each.is_instantiation && each.is_extern);
+      bool is_homeless =
+          each.is_lost && each.kind != Declaration::UNKNOWN && !(each.is_instantiation && each.is_extern);
       each.is_pinned = each.is_own || is_homeless || has_effect(each);
-      words[each.word].names_private_state |= each.is_hidden && each.kind == Declaration::VARIABLE && has_private_state(each);
+      words[each.word].names_private_state |=
+          each.is_hidden && each.kind == Declaration::VARIABLE && has_private_state(each);
       if (loads_when_instantiated(each)) any_loads = words[template_of(each)].loads = true;
     }
     for (const Directive& directive : text_.directives)
@@ -27,7 +29,8 @@ class Effects {
   // Tells whether the text has a variable of its own here, so that a second copy would differ from the first.
   bool has_private_state(const Declaration& each) const {
     if (each.parent ? !each.is_internal : !each.is_static && !each.is_internal) return false;
-    if (each.kind == Declaration::VARIABLE) return !each.is_const && !each.is_constexpr && (!each.parent || each.is_static);
+    if (each.kind == Declaration::VARIABLE)
+      return !each.is_const && !each.is_constexpr && (!each.parent || each.is_static);
     for (Index at = each.body; each.parameters && at && at < each.end; ++at)
       if (text_[at] == STATIC && text_[at + 1] != CONST && text_[at + 1] != CONSTEXPR) return true;
     return false;
@@ -63,14 +66,16 @@ class Effects {
     if (!variable.name) return true;  // padding
     bool is_reference = text_[variable.name - 1] == '&' || text_[variable.name - 1] == AND;
     if (is_reference || variable.has_declarators) return false;
-    if (!variable.is_builtin && !variable.is_pointer && (!is_scalar(variable.type) || outline_.scopes.is_parameter(variable, variable.type)))
+    if (!variable.is_builtin && !variable.is_pointer &&
+        (!is_scalar(variable.type) || outline_.scopes.is_parameter(variable, variable.type)))
       return false;
     for (Index at = variable.initializer; at && at < variable.end; ++at) {
       Word word = text_[at], next = text_[at + 1];
       if (word == CAST && next == '<' && text_.after_angles(at + 1)) at = text_.after_angles(at + 1), word = END;
       bool is_callable = is_name(word) || word == '>' || word == ']' || word == ')';
       bool is_suffix = text_.tokens[at].is_suffix && words[word].text[0] == '_';
-      if (word == NEW || is_suffix || (at > variable.initializer && is_callable && (next == '(' || next == '{'))) return false;
+      if (word == NEW || is_suffix || (at > variable.initializer && is_callable && (next == '(' || next == '{')))
+        return false;
       if (is_name(word) && words[word].names_object) return false;  // Its operators would run.
     }
     return true;
@@ -109,7 +114,9 @@ class Effects {
 
   bool is_standard(const Declaration& each) const { return outline_.scopes.is_standard(each.scope); }
 
-  const Declaration& outermost(const Declaration& each) const { return each.parent ? outermost(all_[each.parent]) : each; }
+  const Declaration& outermost(const Declaration& each) const {
+    return each.parent ? outermost(all_[each.parent]) : each;
+  }
 
   Word template_of(const Declaration& each) const {
     const Declaration& top = outermost(each);

@@ -21,9 +21,11 @@ class Signals {
   Index of_declaration(Index index) const { return word_count_ + index; }
   Index of_class(Index scope) { return entry(scope, CLASS, OBJECT); }
   Index of_suffix(Word word) { return entry(0, word, OBJECT); }  // A literal has it.
-  
+
   Index of_namespace(Index scope) { return entry(scope, NAMESPACE, OBJECT); }  // It is open.
-  Index of_virtuals(Index scope) { return entry(scope, VIRTUAL, OBJECT); }  // The object has this class's table of them.
+  Index of_virtuals(Index scope) {
+    return entry(scope, VIRTUAL, OBJECT);
+  }  // The object has this class's table of them.
   // Something that is used calls this name with so many arguments. The highest count stands for more too.
   Index of_call(Word word, Index count) {
     if (!by_word_[word].calls) {
@@ -34,7 +36,8 @@ class Signals {
   }
 
   void note_call(Word word, Index fewest = 0, Index most = MOST_ARGUMENTS) {
-    for (Index count = fewest; by_word_[word].calls && (count <= most || count == fewest) && count <= fewest + MOST_ARGUMENTS; ++count)
+    for (Index count = fewest;
+         by_word_[word].calls && (count <= most || count == fewest) && count <= fewest + MOST_ARGUMENTS; ++count)
       raise(of_call(word, count), USED);
   }
 
@@ -71,7 +74,8 @@ class Signals {
       by_scope_[index].is_open = true;
       if (scopes_[index].is_class) continue;
       raise(find_entry(index, NAMESPACE, OBJECT), USED);
-      for (Word word : by_scope_[index].functions) raise(find_entry(index, word, FUNCTION), by_word_[word].levels[FUNCTIONS]);
+      for (Word word : by_scope_[index].functions)
+        raise(find_entry(index, word, FUNCTION), by_word_[word].levels[FUNCTIONS]);
       for (Index import : scopes_[index].imports) open(import);
     }
   }
@@ -79,7 +83,7 @@ class Signals {
   void find_member(Word word, Level level) { raise_all(word, MEMBERS, level); }
   void find_member_type(Word word, Level level) { raise_all(word, MEMBER_TYPES, level); }
   void find_outside_classes(Word word, Level level) { raise_all(word, OTHERS, level); }
-  
+
   void find_by_arguments(Word word, Level level) {
     ByWord& known = by_word_[word];
     if (known.levels[FUNCTIONS] >= level) return;
@@ -142,7 +146,8 @@ constexpr const char* CUSTOMIZATIONS =
 // Looks up the names in one declaration.
 class Mentions {
  public:
-  Mentions(const Text& text, const Outline& outline, Signals& signals) : text_(text), outline_(outline), signals_(signals) {
+  Mentions(const Text& text, const Outline& outline, Signals& signals)
+      : text_(text), outline_(outline), signals_(signals) {
     while (local_until_.size < words.count()) local_until_.add(0);
   }
 
@@ -153,12 +158,17 @@ class Mentions {
       while (blocks_.size && text_.tokens[blocks_.last()].mate < at) --blocks_.size;
       if (word == '(' || word == '[' || word == '{') blocks_.add(at);
       else if (word == NAMESPACE && text_[at - 1] == USING) import(within, at + 1);
-      else if (word == OPERATOR && text_[at - 1] == SCOPE && !outline_.scopes.is_parameter(within, text_[at - 2])) open(text_[at - 2]);
+      else if (word == OPERATOR && text_[at - 1] == SCOPE && !outline_.scopes.is_parameter(within, text_[at - 2]))
+        open(text_[at - 2]);
       else if (word == ASM) find_in_assembly(at);
       if (word == LITERAL && text_[at - 1] == OPERATOR && at - 1 == within.name) ++at;
-      if (!is_name(word) || (at == within.name && !within.is_friend && !within.is_lost && within.kind != Declaration::IMPORT)) continue;
-      if (within.kind == Declaration::ENUM && blocks_.size == 1 && (text_[at - 1] == '{' || text_[at - 1] == ',')) continue;
-      if (text_[at - 1] == LITERAL && (text_.tokens[at].is_suffix || text_[at - 2] == OPERATOR)) signals_.raise(signals_.find_entry(0, word, Signals::OBJECT), level);
+      if (!is_name(word) ||
+          (at == within.name && !within.is_friend && !within.is_lost && within.kind != Declaration::IMPORT))
+        continue;
+      if (within.kind == Declaration::ENUM && blocks_.size == 1 && (text_[at - 1] == '{' || text_[at - 1] == ','))
+        continue;
+      if (text_[at - 1] == LITERAL && (text_.tokens[at].is_suffix || text_[at - 2] == OPERATOR))
+        signals_.raise(signals_.find_entry(0, word, Signals::OBJECT), level);
       else if (within.is_lost) signals_.find_anywhere(word, level);
       else if (!declares_local(within, at)) find_one(within, at, level);
     }
@@ -174,7 +184,8 @@ class Mentions {
   void import(const Declaration& within, Index path) {
     Index first = imports_.size, certain = first ? 0 : outline_.scopes.read(within, path).scope;
     if (certain) imports_.add(certain);
-    else for (Index scope : outline_.namespaces(last_name(path))) imports_.add(scope);
+    else
+      for (Index scope : outline_.namespaces(last_name(path))) imports_.add(scope);
     while (first < imports_.size) signals_.open(imports_[first++]);
   }
 
@@ -185,11 +196,14 @@ class Mentions {
 
   // Assembly can name a function only in a way that the slicer cannot follow, unless that is by its C name.
   void find_in_assembly(Index at) {
-    while (text_[++at] != '(' && at < text_.count) {}
+    while (text_[++at] != '(' && at < text_.count) {
+    }
     for (++at; text_[at] == LITERAL; ++at)
-      for (const char *piece = text_.data + text_.tokens[at].start, *end = piece + text_.tokens[at].length; piece < end;) {
+      for (const char *piece = text_.data + text_.tokens[at].start, *end = piece + text_.tokens[at].length;
+           piece < end;) {
         Index length = strcspn(piece, " \t\",()@%$\\:;+");
-        if (Word word = words.find(piece, length); is_name(word)) signals_.raise(signals_.find_entry(GLOBAL, word, Signals::FUNCTION), USED);
+        if (Word word = words.find(piece, length); is_name(word))
+          signals_.raise(signals_.find_entry(GLOBAL, word, Signals::FUNCTION), USED);
         piece += length + 1;
       }
   }
@@ -223,9 +237,10 @@ class Mentions {
       if (is_start) return has_type && !depth;
       bool is_type = is_name(word) || word == BUILTIN_TYPE || word == AUTO || word == VOID;
       has_type |= is_type;
-      bool may_be_in_type = word == SCOPE || word == CONST || word == '&' || word == '*' || word == '<' || word == '>' ||
-                            word == TYPENAME || word == CONSTEXPR || word == STATIC || word == ELLIPSIS ||
-                            (word == AND && text_[blocks_.last()] == '(') || (depth && (word == ',' || word == LITERAL));
+      bool may_be_in_type = word == SCOPE || word == CONST || word == '&' || word == '*' || word == '<' ||
+                            word == '>' || word == TYPENAME || word == CONSTEXPR || word == STATIC ||
+                            word == ELLIPSIS || (word == AND && text_[blocks_.last()] == '(') ||
+                            (depth && (word == ',' || word == LITERAL));
       if (depth < 0 || !(is_type || may_be_in_type)) break;
     }
     return false;
@@ -236,10 +251,13 @@ class Mentions {
     Index link = at - 1 - (text_[at - 1] == TEMPLATE);
     Index after = text_[at + 1] == '<' && text_.opens_angles(at + 1) ? text_.after_angles(at + 1) : 0;
     Word before = text_[link], next = text_[at + 1];
-    bool only_types = next == SCOPE || is_name(next) || before == CLASS || before == UNION || before == ENUM || before == CONST;
+    bool only_types =
+        next == SCOPE || is_name(next) || before == CLASS || before == UNION || before == ENUM || before == CONST;
     only_types &= !text_.tokens[at + 1].is_suffix && !words[word].is_concept && at != within.name;
-    if (level == USED && !only_types && (at >= local_until_[word] || before == '.' || before == ARROW || before == SCOPE)) note_call(at);
-    
+    if (level == USED && !only_types &&
+        (at >= local_until_[word] || before == '.' || before == ARROW || before == SCOPE))
+      note_call(at);
+
     if (before == '.' || before == ARROW) {
       signals_.find_member(word, level);
       bool may_be_return_type = before == ARROW && !is_name(text_[link - 1]);
@@ -253,14 +271,17 @@ class Mentions {
     bool is_member = find_unqualified(within, at, level, only_types);
     Index call = next == '<' ? text_.after_angles(at + 1) : at + 1;
     bool is_initialized = within.parameters && within.initializer && at > within.initializer && !blocks_.size;
-    if (is_member || is_initialized || only_types || at == within.name || text_[call] != '(' || text_[call + 1] == ')') return;
+    if (is_member || is_initialized || only_types || at == within.name || text_[call] != '(' || text_[call + 1] == ')')
+      return;
     bool is_class = outline_.scopes.read(within, at).scope;
-    for (Index scope : imports_) is_class &= !outline_.scopes.declares(scope, word, ANYWHERE, false) && !outline_.scopes[scope].imports.size;
+    for (Index scope : imports_)
+      is_class &= !outline_.scopes.declares(scope, word, ANYWHERE, false) && !outline_.scopes[scope].imports.size;
     if (is_class) return;
     // A library that has a function of this name means its own. The trap checks this guess.
     Index home = within.scope;
     while (outline_.scopes[home].is_class) home = outline_.scopes[home].parent;
-    bool means_own = outline_.scopes.is_standard(home) || (home != GLOBAL && outline_.scopes.declares(home, word, ANYWHERE, false));
+    bool means_own =
+        outline_.scopes.is_standard(home) || (home != GLOBAL && outline_.scopes.declares(home, word, ANYWHERE, false));
     means_own &= !within.is_own && !words.is_among(word, CUSTOMIZATIONS);
     if (means_own) signals_.find_by_arguments_near(home, word, level);
     signals_.find_by_arguments(word, means_own ? DECLARED : level);
@@ -287,8 +308,10 @@ class Mentions {
     for (Index scope = within.scope_at(at); scope; scope = outline_.scopes[scope].parent) {
       const Scope& searched = outline_.scopes[scope];
       // Only a member of this very specialization hides anything.
-      bool is_exact = searched.definitions <= 1 || (!only_types && scope == within.scope && outline_.has_member(within.parent, word));
-      if (is_exact && outline_.scopes.declares(scope, word, searched.is_class && in_body ? ANYWHERE : within.begin + 1, only_types)) {
+      bool is_exact = searched.definitions <= 1 ||
+                      (!only_types && scope == within.scope && outline_.has_member(within.parent, word));
+      if (is_exact && outline_.scopes.declares(scope, word, searched.is_class && in_body ? ANYWHERE : within.begin + 1,
+                                               only_types)) {
         if (!searched.is_class) return signals_.find_in(scope, word, level, only_types), false;
         signals_.raise(signals_.find_entry(scope, word, Signals::TYPE), level);
         if (!only_types) signals_.raise(signals_.find_entry(scope, word, Signals::OBJECT), level);
@@ -314,7 +337,9 @@ class Mentions {
     }
   }
 
-  bool is_joined(Index at) const { return text_.tokens[at - 1].start + text_.tokens[at - 1].length == text_.tokens[at].start; }
+  bool is_joined(Index at) const {
+    return text_.tokens[at - 1].start + text_.tokens[at - 1].length == text_.tokens[at].start;
+  }
 
   // Returns the first token of the qualified name that has this `::`, or 0 if that is not certain.
   Index path_start(Index link) const {
@@ -335,7 +360,8 @@ class Mentions {
   // Returns the name before the template arguments that close at this token, or 0.
   Index template_name(Index close) const {
     for (Index at = close - 1; at > 1 && at + 256 > close && text_[at] != ';'; --at)
-      if (text_[at] == '<' && text_.opens_angles(at) && text_.after_angles(at) == close + 1) return is_name(text_[at - 1]) ? at - 1 : 0;
+      if (text_[at] == '<' && text_.opens_angles(at) && text_.after_angles(at) == close + 1)
+        return is_name(text_[at - 1]) ? at - 1 : 0;
     return 0;
   }
 

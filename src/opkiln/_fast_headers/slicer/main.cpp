@@ -12,6 +12,8 @@
 // It writes into FOLDER head.ii, which has most of the libraries' text, and rest.ii. `doubtful` lists the names in the
 // user's code that also belong to something dropped, and `registered` those of the GPU's variables and kernels.
 // `done` is written last.
+#include <signal.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 #include <initializer_list>
@@ -22,6 +24,13 @@
 namespace {
 
 constexpr long LARGEST_TEXT = 512 << 20;
+
+// A text with errors in it may lead the slicer astray, and the compiler is the one to name them.
+void limit_time() {
+  itimerval limit = {{}, {60}};
+  signal(SIGVTALRM, [](int) { refuse("slicing it takes more than a minute"); });
+  setitimer(ITIMER_VIRTUAL, &limit, nullptr);
+}
 
 struct Options {
   Vector<const char*> libraries, kept;
@@ -81,7 +90,8 @@ void write_reports(const Text& text, const Outline& outline, const Slice& slice,
   for (Index index = 1; index < outline.declarations.size; ++index) {
     const Declaration& each = outline.declarations[index];
     is_dropped[each.word] |= !slice.levels[index];
-    is_registered[each.word] |= slice.levels[index] && ((each.kind == Declaration::VARIABLE && each.on_device) || each.is_kernel);
+    is_registered[each.word] |=
+        slice.levels[index] && ((each.kind == Declaration::VARIABLE && each.on_device) || each.is_kernel);
   }
   for (const Token& token : text.tokens) is_doubtful[token.word] |= token.is_own && is_dropped[token.word];
   write_names("doubtful", is_doubtful);
@@ -102,7 +112,8 @@ void require_no_columns(const Text& text, const Slice& slice) {
 }
 
 // Writes opkiln_support.ii, unless it would need something that only the source's own object may have.
-bool write_support(const Text& text, const Outline& outline, const Effects& effects, Slice& slice, const Vector<Index>& apart) {
+bool write_support(const Text& text, const Outline& outline, const Effects& effects, Slice& slice,
+                   const Vector<Index>& apart) {
   Vector<Level> in_source;
   for (Level level : slice.levels) in_source.add(level);
   slice.reset();
@@ -112,12 +123,14 @@ bool write_support(const Text& text, const Outline& outline, const Effects& effe
   for (Index index = 1; index < outline.declarations.size; ++index) {
     const Declaration& each = outline.declarations[index];
     bool may_be_meant = each.is_pinned && (!each.is_own || index < apart.last()) && slice.names(index);
-    if (may_be_meant || (slice.levels[index] == USED && in_source[index] == USED && effects.has_private_state(each))) return false;
+    if (may_be_meant || (slice.levels[index] == USED && in_source[index] == USED && effects.has_private_state(each)))
+      return false;
   }
   // Only nvcc accepts how CUDA's headers declare deduction guides, and the standard library's functions again.
   for (Index index = 1; index < outline.declarations.size; ++index) {
     const Declaration& each = outline.declarations[index];
-    if (each.on_device && (each.is_guide || (!each.body && outline.scopes.is_standard(each.scope)))) slice.levels[index] = DROPPED;
+    if (each.on_device && (each.is_guide || (!each.body && outline.scopes.is_standard(each.scope))))
+      slice.levels[index] = DROPPED;
   }
   Index last = outline.declarations.size - 1, end = text.count;
   while (!slice.levels[last]) --last;
@@ -132,6 +145,7 @@ bool write_support(const Text& text, const Outline& outline, const Effects& effe
 
 int main(int argc, char** argv) {
   if (argc < 3) refuse("usage: slicer TEXT FOLDER [OPTION...]");
+  limit_time();
   Options options = read_options(argv + 3);
   Vector<char> content = read_file(argv[1]), seed = read_file(options.seed);
   if (chdir(argv[2])) refuse("its folder is missing");
@@ -154,7 +168,9 @@ int main(int argc, char** argv) {
     require_no_columns(text, slice);
 
     Output head("head.ii"), rest("rest.ii"), tail("tail.ii"), macros("macros.h");
-    Writer(text, outline, slice, {&head, head_end, text.count, &rest, options.tail_line ? &tail : nullptr, &macros, options.tail_line}).write();
+    Writer(text, outline, slice,
+           {&head, head_end, text.count, &rest, options.tail_line ? &tail : nullptr, &macros, options.tail_line})
+        .write();
     write_reports(text, outline, slice, head_count);
     Vector<Index> apart;
     for (Index index = 1; index < outline.declarations.size; ++index)

@@ -54,7 +54,8 @@ class Outline {
     ++changes_of_scope_;
     Scopes::Path used = scopes.read(place, at);
     if (used.scope) add_once(scopes[place.scope].imports, used.scope);
-    else for (Index scope : namespaces_[text_[used.name]]) add_once(scopes[place.scope].imports, scope);
+    else
+      for (Index scope : namespaces_[text_[used.name]]) add_once(scopes[place.scope].imports, scope);
     return used.end;
   }
 
@@ -103,7 +104,8 @@ class Outline {
     found.in_template = place.in_template, found.is_internal = place.is_internal, found.is_hidden = place.is_hidden;
     found.is_lost = place.is_lost || found.kind == Declaration::UNKNOWN;
     found.has_c_linkage |= place.has_c_linkage;
-    for (Index token = found.begin; token < found.end && !found.is_own; ++token) found.is_own = text_.tokens[token].is_own;
+    for (Index token = found.begin; token < found.end && !found.is_own; ++token)
+      found.is_own = text_.tokens[token].is_own;
     if (found.is_qualified() && !found.is_friend && found.kind != Declaration::IMPORT) {
       Index meant = scopes.read(found, found.path, found.name).scope;
       if (meant) found.scope = meant;
@@ -150,7 +152,8 @@ class Outline {
     };
     for (Index at = is_known ? each.head + 1 : each.begin; at < each.end; ++at) {
       Word word = text_[at], next = text_[at + 1], third = text_[at + 2];
-      bool defines = (word == CLASS || word == UNION || word == ENUM) && (third == '{' || third == ':' || third == FINAL);
+      bool defines =
+          (word == CLASS || word == UNION || word == ENUM) && (third == '{' || third == ':' || third == FINAL);
       if (defines || ((word == USING || word == NAMESPACE) && third == '=')) note(at + 1);
       if (word == NAMESPACE && third == '=') read_local_namespace_alias(at + 1);
       if (word == ']' && next == '<') for_parameters(at + 1, note);
@@ -165,23 +168,32 @@ class Outline {
   void read_local_namespace_alias(Index name) {
     Index last = name;
     while (last < text_.count && text_[last + 1] != ';') ++last;
-    for (Index count = namespaces_[text_[last]].size; count--;) add_once(namespaces_[text_[name]], namespaces_[text_[last]][count]);
+    for (Index count = namespaces_[text_[last]].size; count--;)
+      add_once(namespaces_[text_[name]], namespaces_[text_[last]][count]);
   }
 
   void declare(Declaration& found) {
     Scope& owner = scopes[found.scope];
     if (found.is_virtual && !found.is_structor) scopes.declare_virtual(found.scope, found.word);
-    if (found.parent) owner.has_key_function |= found.is_virtual && !found.body && !found.is_defaulted && !found.is_inline && !found.in_template;
-    else owner.defines_virtuals |= found.parameters && (text_[found.name - 1] == '~' || scopes.may_be_virtual(found.scope, found.word));
+    if (found.parent)
+      owner.has_key_function |=
+          found.is_virtual && !found.body && !found.is_defaulted && !found.is_inline && !found.in_template;
+    else
+      owner.defines_virtuals |=
+          found.parameters && (text_[found.name - 1] == '~' || scopes.may_be_virtual(found.scope, found.word));
     owner.converts |= found.kind == Declaration::UNKNOWN || found.kind == Declaration::IMPORT;
-    if (found.is_structor && found.parent && text_[found.name - 1] != '~') note_constructor(found, owner);
+    if (found.is_structor && found.parameters && found.parent && text_[found.name - 1] != '~')
+      note_constructor(found, owner);
     if (found.kind == Declaration::CLASS || found.kind == Declaration::ENUM) declare_class(found);
-    if (!is_name(found.word) || found.is_structor || found.is_guide || found.is_literal || (found.is_qualified() && found.kind != Declaration::IMPORT))
+    if (!is_name(found.word) || found.is_structor || found.is_guide || found.is_literal ||
+        (found.is_qualified() && found.kind != Declaration::IMPORT))
       return;
     words[found.word].is_template |= found.is_template;
     if (found.parent) members_.set(found.parent, found.word, 1);
-    if (found.parent && found.parameters && !found.body) (found.is_inline ? inline_members_ : other_members_).set(found.scope, found.word, 1);
-    words[found.word].is_value |= !found.parent && (found.kind == Declaration::FUNCTION || found.kind == Declaration::VARIABLE);
+    if (found.parent && found.parameters && !found.body)
+      (found.is_inline ? inline_members_ : other_members_).set(found.scope, found.word, 1);
+    words[found.word].is_value |=
+        !found.parent && (found.kind == Declaration::FUNCTION || found.kind == Declaration::VARIABLE);
     if (found.kind == Declaration::ALIAS) declare_alias(found);
     else if (found.kind == Declaration::IMPORT) declare_import(found);
     else if (found.kind == Declaration::FUNCTION || found.kind == Declaration::VARIABLE)
@@ -193,7 +205,8 @@ class Outline {
     if (!found.inner_scope) {
       found.is_lost |= found.arguments || found.is_qualified();
       found.inner_scope = scopes.add({found.word, found.scope, true});
-      if (found.word && !found.is_lost) scopes.declare_type(found.scope, found.word, found.name, found.inner_scope, false);
+      if (found.word && !found.is_lost)
+        scopes.declare_type(found.scope, found.word, found.name, found.inner_scope, false);
     }
     Scope& declared = scopes[found.inner_scope];
     declared.is_instantiated |= found.is_instantiation && !found.is_extern;
@@ -256,7 +269,7 @@ class Outline {
     list.add(item);
   }
 
- const Text& text_;
+  const Text& text_;
   PairMap children_, members_, inline_members_, other_members_;
   Index changes_of_scope_ = 0;  // Counts what must stay of a namespace, even with no declaration left in it.
   Vector<Vector<Index>> namespaces_;

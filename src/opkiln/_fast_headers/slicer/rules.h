@@ -37,7 +37,7 @@ class Rules {
     }
   }
 
-  private:
+ private:
   void add(Condition::Role role, Index signal) { conditions.add({role, signal}); }
   Index spelling(Index at) const { return text_.data[text_.tokens[at].start] + 256 * text_.tokens[at].length; }
 
@@ -45,12 +45,14 @@ class Rules {
     Scope& scope = scopes_[each.scope];
     if (each.parent) add(Condition::REQUIRED, signals_.of_declaration(each.parent));
     else if (scope.is_class) add(Condition::REQUIRED, signals_.of_class(each.scope));
-    else if (each.is_operator || each.kind == Declaration::ASSERTION) add(Condition::REQUIRED, signals_.of_namespace(each.scope));
+    else if (each.is_operator || each.kind == Declaration::ASSERTION)
+      add(Condition::REQUIRED, signals_.of_namespace(each.scope));
     if (each.inner_scope) signals_.of_class(each.inner_scope), signals_.of_virtuals(each.inner_scope);
-    
+
     if (each.is_friend) return rule_for_friend(each);
     if (each.is_instantiation && each.is_extern) rule_for_extern_template(each);
-    if (each.arguments) classes_in(each, each.arguments + 1, text_.after_angles(each.arguments) - 1, Condition::REQUIRED);
+    if (Index after = each.arguments ? text_.after_angles(each.arguments) : 0)
+      classes_in(each, each.arguments + 1, after - 1, Condition::REQUIRED);
     Index first = conditions.size;
     switch (each.kind) {
       case Declaration::UNKNOWN: break;
@@ -60,7 +62,8 @@ class Rules {
       case Declaration::IMPORT: rule_for_import(each); break;
       default: rule_for_type(each);
     }
-    if (!each.parent && conditions.size > first && conditions[first].role == Condition::NAMED) named_by_what_it_adds(each);
+    if (!each.parent && conditions.size > first && conditions[first].role == Condition::NAMED)
+      named_by_what_it_adds(each);
     if (scope.is_instantiated) {  // An explicit instantiation makes all members.
       conditions.size = first;
       scopes_[each.inner_scope].is_instantiated |= each.kind == Declaration::CLASS;
@@ -74,7 +77,8 @@ class Rules {
   void named_by_what_it_adds(const Declaration& each) {
     // `struct X* f();` declares X too.
     for (Index at = each.head; at < (each.body ? each.body : each.end); ++at) {
-      bool is_elaborated = (text_[at] == CLASS || text_[at] == UNION) && is_name(text_[at + 1]) && text_[at + 2] != SCOPE;
+      bool is_elaborated =
+          (text_[at] == CLASS || text_[at] == UNION) && is_name(text_[at + 1]) && text_[at + 2] != SCOPE;
       if (is_elaborated && !scopes_.read(each, at + 1, ANYWHERE, each.end).scope && at + 1 != each.name)
         add(Condition::NAMED, signals_.entry(each.scope, text_[at + 1], Signals::TYPE));
       else if (is_elaborated && !signals_.find_entry(each.scope, text_[at + 1], Signals::TYPE) && each.scope == GLOBAL)
@@ -83,7 +87,8 @@ class Rules {
     // A class may define a function that is declared outside it, and called without it.
     for (const Declaration* member = &each + 1; member < all_.begin() + each.following; ++member) {
       bool defines = member->is_friend && member->parameters && member->body && is_name(member->word);
-      if (defines && member->parent == Index(&each - all_.begin()) && !text_.has(all_[member->parent].word, member->parameters, text_.after(member->parameters)))
+      if (defines && member->parent == Index(&each - all_.begin()) &&
+          !text_.has(all_[member->parent].word, member->parameters, text_.after(member->parameters)))
         add(Condition::NAMED, signals_.entry(each.scope, member->word, Signals::FUNCTION));
     }
   }
@@ -119,14 +124,17 @@ class Rules {
 
   void rule_for_type(const Declaration& each) {
     bool holds_data = each.parent && !each.is_typedef && each.kind == Declaration::CLASS && !each.word;
-    if (holds_data || (each.has_declarators && (each.kind == Declaration::ALIAS || (each.parent && !each.is_typedef)))) {
+    if (holds_data ||
+        (each.has_declarators && (each.kind == Declaration::ALIAS || (each.parent && !each.is_typedef)))) {
       rule_.entry = signals_.entry(each.scope, each.word, Signals::TYPE);
       return;
     }
     if (each.word) named(each, Signals::TYPE);
-    each.for_leaked_enumerators(text_, [&](Index at) { add(Condition::NAMED, signals_.entry(each.scope, text_[at], Signals::OBJECT)); });
+    each.for_leaked_enumerators(
+        text_, [&](Index at) { add(Condition::NAMED, signals_.entry(each.scope, text_[at], Signals::OBJECT)); });
     for (Index at = text_.after(each.body); each.body && at < each.end; ++at)
-      if (is_name(text_[at])) add(Condition::NAMED, signals_.entry(each.scope, text_[at], each.is_typedef ? Signals::TYPE : Signals::OBJECT));
+      if (is_name(text_[at]))
+        add(Condition::NAMED, signals_.entry(each.scope, text_[at], each.is_typedef ? Signals::TYPE : Signals::OBJECT));
   }
 
   void rule_for_function(const Declaration& each) {
@@ -149,7 +157,8 @@ class Rules {
   void rule_for_method(const Declaration& each) {
     if (!each.is_structor && !each.is_operator) {
       rule_.entry = signals_.entry(each.scope, each.word, Signals::FUNCTION);
-      if (scopes_.may_be_virtual(each.scope, each.word) && !(each.is_template && each.parent)) return rule_for_virtual(each);
+      if (scopes_.may_be_virtual(each.scope, each.word) && !(each.is_template && each.parent))
+        return rule_for_virtual(each);
       add(Condition::NAMED, rule_.entry);
     }
     if (!each.is_virtual) conditions_of_parameters(each, false);
@@ -157,7 +166,8 @@ class Rules {
 
   void rule_for_virtual(const Declaration& each) {
     add(Condition::NAMED, rule_.entry);
-    if (each.body) add(Condition::NAMED, signals_.of_virtuals(each.scope)), add(Condition::NAMED, signals_.of_virtuals(GLOBAL));
+    if (each.body)
+      add(Condition::NAMED, signals_.of_virtuals(each.scope)), add(Condition::NAMED, signals_.of_virtuals(GLOBAL));
     rule_.least = DECLARED;
   }
 
@@ -179,9 +189,11 @@ class Rules {
     while (at < end && depth < 16) {
       while (text_[at] == CONST || text_[at] == SPECIFIER || text_[at] == CLASS) ++at;
       Scopes::Path type = scopes_.read(each, at);
-      if (scopes_[type.scope].is_class && text_[type.end] != '(' && text_[type.end] != '{' && text_[type.end] != SCOPE) {
+      if (scopes_[type.scope].is_class && text_[type.end] != '(' && text_[type.end] != '{' &&
+          text_[type.end] != SCOPE) {
         add(role, signals_.of_class(type.scope));
-        if (text_[type.name + 1] == '<' && !type.is_alias) classes_in(each, type.name + 2, type.end - 1, role, depth + 1);
+        if (text_[type.name + 1] == '<' && !type.is_alias)
+          classes_in(each, type.name + 2, type.end - 1, role, depth + 1);
       }
       at = text_.item_end(type.end, end) + 1;
     }
@@ -196,7 +208,8 @@ class Rules {
       fewest += !is_pack && !text_.has('=', at, next) && !(text_[at] == VOID && next == at + 1);
       most += is_pack ? Signals::MOST_ARGUMENTS : 1;
     }
-    if (Index earlier = fewest_arguments_.find(rule_.entry, most); earlier && earlier - 1 < fewest) fewest = earlier - 1;
+    if (Index earlier = fewest_arguments_.find(rule_.entry, most); earlier && earlier - 1 < fewest)
+      fewest = earlier - 1;
     fewest_arguments_.set(rule_.entry, most, fewest + 1);
     for (Index count = fewest; count <= most && (count == fewest || count <= Signals::MOST_ARGUMENTS); ++count)
       add(Condition::CALLED, signals_.of_call(each.word, count));
@@ -210,14 +223,17 @@ class Rules {
       Scopes::Path type = scopes_.read(each, at + (text_[at] == CONST));
       bool is_const = text_[at] == CONST || text_[type.end] == CONST;
       Word follows = text_[type.end + (text_[type.end] == CONST)];
-      if (!scopes_[type.scope].is_class || follows == '*' || text_.has('=', at, next) || text_.has(ELLIPSIS, type.end, next))
+      if (!scopes_[type.scope].is_class || follows == '*' || text_.has('=', at, next) ||
+          text_.has(ELLIPSIS, type.end, next))
         continue;
       bool is_deduced = false;
-      for (Index inner = type.name + 2; inner < type.end && !type.is_alias && !(each.qualifier && scopes_[each.scope].is_class); ++inner)
+      for (Index inner = type.name + 2;
+           inner < type.end && !type.is_alias && !(each.qualifier && scopes_[each.scope].is_class); ++inner)
         is_deduced |= scopes_.is_own_parameter(each, text_[inner]) && text_[inner + 1] != SCOPE;
       const Scope& taken = scopes_[type.scope];
       bool may_be_list = each.is_structor ? taken.takes_lists || !taken.constructors : may_take_braces(each);
-      bool is_certain = (follows == '&' && !is_const) || (!may_be_list && (is_deduced || (each.is_operator && !taken.converts)));
+      bool is_certain =
+          (follows == '&' && !is_const) || (!may_be_list && (is_deduced || (each.is_operator && !taken.converts)));
       // Among many constructors, an argument that converts to one would convert to others too.
       bool is_crowded = each.is_structor && scopes_[each.scope].constructors > 12 && text_[type.name + 1] == '<';
       if (is_certain) classes_in(each, at, type.end, may_drop ? Condition::REQUIRED : Condition::LIKELY);
@@ -231,7 +247,8 @@ class Rules {
     if (!each.is_operator) return words[each.word].takes_braces || words[each.word].has_arguments || each.is_guide;
     const Token& last = text_.tokens[each.parameters - 1];
     bool assigns = text_.data[last.start + last.length - 1] == '=' && each.parameters != each.name + 2;
-    return assigns || (scopes_[each.scope].is_class && !each.is_friend) || (last.word > OTHER_OPERATOR && last.word != LOGICAL);
+    return assigns || (scopes_[each.scope].is_class && !each.is_friend) ||
+           (last.word > OTHER_OPERATOR && last.word != LOGICAL);
   }
 
   const Text& text_;

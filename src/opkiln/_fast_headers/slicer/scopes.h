@@ -11,8 +11,8 @@ struct Scope {
   Index definitions;
   bool has_unknown_base, is_instantiated;
   bool has_key_function, defines_virtuals;  // With the first and not the second, its table of virtuals is elsewhere.
-  bool converts;  // Some other type may convert to this class.
-  bool takes_lists;  // A list in braces may.
+  bool converts;                            // Some other type may convert to this class.
+  bool takes_lists;                         // A list in braces may.
   Index constructors;
 };
 
@@ -48,7 +48,9 @@ class Scopes {
     if (!values_.find(scope, word)) values_.set(scope, word, at);
   }
 
-  void declare_parameter(const Declaration& of, Word word) { parameters_.set(of.begin, word, 1), words[word].is_parameter = true; }
+  void declare_parameter(const Declaration& of, Word word) {
+    parameters_.set(of.begin, word, 1), words[word].is_parameter = true;
+  }
   void declare_import(Index scope, Word word) { imports_.set(scope, word, 1); }
   void declare_virtual(Index scope, Word word) { virtuals_.set(scope, word, 1), words[word].is_virtual = true; }
 
@@ -63,10 +65,16 @@ class Scopes {
   void declare_local(const Declaration& in, Word word) { locals_.set(in.begin, word, 1); }
 
   // Tells whether a name may have a meaning here that the outline does not show.
-  bool is_unclear(const Declaration& within, Word word) const { return words[word].is_unclear || locals_.find(within.begin, word); }
+  bool is_unclear(const Declaration& within, Word word) const {
+    return words[word].is_unclear || locals_.find(within.begin, word);
+  }
 
-  Index outermost(Index scope) const { return scopes_[scope].parent > GLOBAL ? outermost(scopes_[scope].parent) : scope; }
-  bool is_standard(Index scope) const { return scopes_[outermost(scope)].name == STD || scopes_[outermost(scope)].name == GNU_CXX; }
+  Index outermost(Index scope) const {
+    return scopes_[scope].parent > GLOBAL ? outermost(scopes_[scope].parent) : scope;
+  }
+  bool is_standard(Index scope) const {
+    return scopes_[outermost(scope)].name == STD || scopes_[outermost(scope)].name == GNU_CXX;
+  }
 
   Index own_type(Index scope, Word word) const { return meanings_[types_.find(scope, word)].scope; }
 
@@ -82,7 +90,8 @@ class Scopes {
     return is_own_parameter(within, word) || (within.parent && is_parameter(declarations_[within.parent], word));
   }
 
-  // Reads the name that starts at `at`, or its part before the token `stop`, as the text before `before` gives it meaning.
+  // Reads the name that starts at `at`, or its part before the token `stop`, as the text before `before` gives it
+  // meaning.
   Path read(const Declaration& within, Index at, Index stop = ANYWHERE, Index before = 0) const {
     Path path = {0, at, text_[at] == SCOPE ? GLOBAL : 0};
     before = before ? before : at;

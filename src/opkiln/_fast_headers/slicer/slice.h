@@ -30,8 +30,12 @@ class Slice {
   bool sets_apart = false;
 
   Slice(const Text& text, Outline& outline)
-      : text_(text), all_(outline.declarations), signals_(outline), rules_(text, outline, signals_),
-        mentions_(text, outline, signals_), scopes_(outline.scopes) {
+      : text_(text),
+        all_(outline.declarations),
+        signals_(outline),
+        rules_(text, outline, signals_),
+        mentions_(text, outline, signals_),
+        scopes_(outline.scopes) {
     while (first_waiter_.size < signals_.levels.size) first_waiter_.add(0);
     waiters_.add({});
     for (Index index = 0; index < all_.size; ++index) {
@@ -82,7 +86,8 @@ class Slice {
     const Declaration& each = all_[index];
     if (!levels[index]) return Form::GONE;
     bool is_for_device = each.is_kernel || (each.on_device && !each.on_host);
-    if (for_host && is_for_device && each.parameters && each.body && !each.is_constexpr && !each.deduces_type && !each.is_structor)
+    if (for_host && is_for_device && each.parameters && each.body && !each.is_constexpr && !each.deduces_type &&
+        !each.is_structor)
       return Form::EMPTIED;
     if (each.kind != Declaration::FUNCTION || !each.body || each.needs_body() || each.is_pinned) return Form::WHOLE;
     if (levels[index] == USED) return sets_apart && may_stand_apart(each) ? Form::ELSEWHERE : Form::WHOLE;
@@ -97,10 +102,14 @@ class Slice {
   };
 
   void keep_implicit() {
-    words.for_each(IMPLICIT_TYPES, [&](Word word) { signals_.find_in(scopes_.own_type(GLOBAL, STD), word, USED, false); });
-    words.for_each(IMPLICIT_MEMBERS, [&](Word word) { signals_.find_member(word, DECLARED), signals_.find_member_type(word, DECLARED); });
-    words.for_each(IMPLICIT_CALLS, [&](Word word) { signals_.find_member(word, USED), signals_.find_by_arguments(word, USED), signals_.note_call(word, 0, 1); });
-    if (words[words.find("coroutine_handle", 16)].is_type) 
+    words.for_each(IMPLICIT_TYPES,
+                   [&](Word word) { signals_.find_in(scopes_.own_type(GLOBAL, STD), word, USED, false); });
+    words.for_each(IMPLICIT_MEMBERS,
+                   [&](Word word) { signals_.find_member(word, DECLARED), signals_.find_member_type(word, DECLARED); });
+    words.for_each(IMPLICIT_CALLS, [&](Word word) {
+      signals_.find_member(word, USED), signals_.find_by_arguments(word, USED), signals_.note_call(word, 0, 1);
+    });
+    if (words[words.find("coroutine_handle", 16)].is_type)
       words.for_each(COROUTINE_NAMES, [&](Word word) { signals_.find_anywhere(word, USED); });
   }
 
@@ -153,11 +162,14 @@ class Slice {
       if (each.arguments) mentions_.find(each, each.begin, chosen, DECLARED);
       mentions_.find(each, chosen, each.body, level);
       const Scope& opened = scopes_[each.inner_scope];
-      if (level == USED && (!opened.has_key_function || opened.defines_virtuals || each.is_template)) keep_virtuals(each.inner_scope, each.is_own);
+      if (level == USED && (!opened.has_key_function || opened.defines_virtuals || each.is_template))
+        keep_virtuals(each.inner_scope, each.is_own);
       return mentions_.find(each, text_.after(each.body), each.end, level);
     }
     Form written = form(index);
-    Index end = written == Form::WHOLE ? each.end : written == Form::TAGGED && each.initializer ? each.initializer : each.body;
+    Index end = written == Form::WHOLE                        ? each.end
+                : written == Form::TAGGED && each.initializer ? each.initializer
+                                                              : each.body;
     mentions_.find(each, each.begin, end, level);
   }
 

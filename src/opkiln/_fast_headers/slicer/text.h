@@ -68,6 +68,7 @@ class Text {
 
   // Returns the comma that ends the item of a list which starts at `at`, or else `end`.
   Index item_end(Index at, Index end) const {
+    end = end < count ? end : count;
     while (at < end && tokens[at].word != ',') {
       Index next = tokens[at].word == '<' && opens_angles(at) ? after_angles(at) : 0;
       at = next ? next : after(at);
@@ -159,7 +160,8 @@ class Text {
       return add(at, at + 2, OTHER_OPERATOR);
     if ((first == '<' && second == '%') || (first == '/' && (second == '/' || second == '*')) || !first)
       refuse("it has digraphs, comments or null characters");
-    if (first == '{' && open_.size && (tokens.last().word == '(' || tokens.last().word == ',')) note_braces(open_.last());
+    if (first == '{' && open_.size && (tokens.last().word == '(' || tokens.last().word == ','))
+      note_braces(open_.last());
     if (first == '<') words[tokens.last().word].has_arguments = true;
     if (first == '(' || first == '[' || first == '{') open_.add(tokens.size);
     Word opener = first == ')' ? '(' : first == ']' ? '[' : first == '}' ? '{' : END;
@@ -193,12 +195,23 @@ class Text {
   }
 
   static Directive::Kind kind_of_pragma(const char* text) {
-    static const char* const states[] = {
-        "GCC diagnostic", "GCC visibility", "GCC push_options", "GCC pop_options", "GCC target", "GCC optimize",
-        "GCC system_header", "clang diagnostic", "clang force_cuda", "nv_diag", "diag_", "pack", "warning"};
-    static const char* const attached[] = {
-        "omp declare simd", "omp parallel", "omp for", "omp simd", "omp atomic", "omp critical", "omp barrier",
-        "unroll", "nounroll", "GCC unroll", "GCC ivdep", "clang loop", "nv_exec_check", "hd_warning_disable"};
+    static const char* const states[] = {"GCC diagnostic",
+                                         "GCC visibility",
+                                         "GCC push_options",
+                                         "GCC pop_options",
+                                         "GCC target",
+                                         "GCC optimize",
+                                         "GCC system_header",
+                                         "clang diagnostic",
+                                         "clang force_cuda",
+                                         "nv_diag",
+                                         "diag_",
+                                         "pack",
+                                         "warning"};
+    static const char* const attached[] = {"omp declare simd", "omp parallel",      "omp for",     "omp simd",
+                                           "omp atomic",       "omp critical",      "omp barrier", "unroll",
+                                           "nounroll",         "GCC unroll",        "GCC ivdep",   "clang loop",
+                                           "nv_exec_check",    "hd_warning_disable"};
     for (const char* start : states)
       if (starts_with(text, start)) return Directive::STATE;
     for (const char* start : attached)

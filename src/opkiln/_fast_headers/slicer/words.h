@@ -6,13 +6,53 @@ using Word = Index;
 
 enum : Word {
   END = 0,
-  LITERAL = 128, SCOPE, ARROW, ELLIPSIS, AND, OTHER_OPERATOR,
+  LITERAL = 128,
+  SCOPE,
+  ARROW,
+  ELLIPSIS,
+  AND,
+  OTHER_OPERATOR,
   // These have their spellings in KEYWORDS, in this order.
-  NAMESPACE, USING, TYPEDEF, TEMPLATE, TYPENAME, CLASS, UNION, ENUM, FRIEND, OPERATOR, CONCEPT, REQUIRES,
-  STATIC_ASSERT, ACCESS, EXTERN, STATIC, INLINE, CONSTEXPR, VIRTUAL, EXPLICIT, CONST, AUTO, VOID, BUILTIN_TYPE,
-  TYPE_OF, ATTRIBUTE, WITH_PARENTHESES, ASM, TRY, CAST, LOGICAL, NEW, SPECIFIER, OTHER_KEYWORD,
+  NAMESPACE,
+  USING,
+  TYPEDEF,
+  TEMPLATE,
+  TYPENAME,
+  CLASS,
+  UNION,
+  ENUM,
+  FRIEND,
+  OPERATOR,
+  CONCEPT,
+  REQUIRES,
+  STATIC_ASSERT,
+  ACCESS,
+  EXTERN,
+  STATIC,
+  INLINE,
+  CONSTEXPR,
+  VIRTUAL,
+  EXPLICIT,
+  CONST,
+  AUTO,
+  VOID,
+  BUILTIN_TYPE,
+  TYPE_OF,
+  ATTRIBUTE,
+  WITH_PARENTHESES,
+  ASM,
+  TRY,
+  CAST,
+  LOGICAL,
+  NEW,
+  SPECIFIER,
+  OTHER_KEYWORD,
   // These are identifiers, though the parser knows them.
-  FIRST_NAME, OVERRIDE = FIRST_NAME, FINAL, STD, GNU_CXX,
+  FIRST_NAME,
+  OVERRIDE = FIRST_NAME,
+  FINAL,
+  STD,
+  GNU_CXX,
 };
 
 // The spellings between two commas mean the same to the slicer.
@@ -40,7 +80,7 @@ struct Name {
   bool is_unclear;     // Something that was not understood may declare it.
   bool names_private_state;
   bool names_scalar, names_class, names_object;  // As a type, or as a variable of a class.
-  bool loads;     // Instantiating a template of this name may add code that runs at load.
+  bool loads;  // Instantiating a template of this name may add code that runs at load.
 };
 
 class Words {

@@ -19,7 +19,8 @@ class Cursor {
   explicit Cursor(const Text& text) : text_(text) { files.add({}); }
 
   void move_to(Index target) {
-    for (const char* at = text_.data + offset; (at = static_cast<const char*>(memchr(at, '\n', text_.data + target - at))); ++at)
+    for (const char* at = text_.data + offset;
+         (at = static_cast<const char*>(memchr(at, '\n', text_.data + target - at))); ++at)
       ++line;
     offset = target;
   }
@@ -46,7 +47,8 @@ class Cursor {
 class Output {
  public:
   // One that is anonymous does not say where the user's files are, so that it is the same for any source.
-  explicit Output(const char* path, bool is_anonymous = false) : stream_(fopen(path, "w")), is_anonymous_(is_anonymous) {
+  explicit Output(const char* path, bool is_anonymous = false)
+      : stream_(fopen(path, "w")), is_anonymous_(is_anonymous) {
     if (!stream_) refuse("its output cannot be written");
     if (is_anonymous) write("# 1 \"opkiln_support.cpp\"\n"), starts_line_ = true;
   }
@@ -135,7 +137,13 @@ class Writer {
  public:
   // The functions of `exported` get an attribute that makes the compiler emit them.
   Writer(const Text& text, const Outline& outline, const Slice& slice, Parts parts, const Vector<Index>& exported = {})
-      : text_(text), all_(outline.declarations), blocks_(outline.blocks), slice_(slice), parts_(parts), exported_(exported), cursor_(text),
+      : text_(text),
+        all_(outline.declarations),
+        blocks_(outline.blocks),
+        slice_(slice),
+        parts_(parts),
+        exported_(exported),
+        cursor_(text),
         output_(parts.head) {}
 
   void write() {
@@ -180,7 +188,8 @@ class Writer {
     }
     if (form == Form::WHOLE) return index + 1;
     // A virtual function that is not inline could become the one whose object holds the class's table.
-    bool may_be_virtual = each.is_virtual || each.is_operator || words[each.word].is_virtual || text_[each.name - 1] == '~';
+    bool may_be_virtual =
+        each.is_virtual || each.is_operator || words[each.word].is_virtual || text_[each.name - 1] == '~';
     if (form == Form::TAGGED) add_attribute(each, "__attribute__((abi_tag(\"" TRAP "\"))) ");
     if (form == Form::TAGGED && may_be_virtual && !each.is_inline) output_->write("inline ");
     copy_to(form == Form::TAGGED && each.initializer ? each.initializer : each.body);

@@ -1,0 +1,125 @@
+"""CUDA sources that are compiled as steps, with the real toolkits."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+import opkiln
+import opkiln._cli
+from tests.fast_headers.library import exported_symbols, write_library
+from tests.gpu.test_cuda import dumped
+from tests.support import clang, program
+
+SOURCE = """
+    #include <big/all.h>
+    __constant__ float scale = 2;
+    namespace {{ __global__ void kernel(float *p) {{ *p = square(*p) * scale + {kernel} + counter; }} }}
+    void launch(float *p) {{ kernel<<<1, 1>>>(p), fill<<<1, 1>>>(p); }}
+    extern "C" int answer() {{ return big::twice({host}); }}
+"""
+
+
+@pytest.fixture
+def project(shared_project, monkeypatch, capfd):
+    for name, value in {"CXX": "g++", "CUDACXX": program("nvcc"), "OPKILN_VERBOSE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    shared_project.fields, shared_project.said = write_library(shared_project), lambda: capfd.readouterr().err
+    return shared_project
+
+
+def declare(project, name, kernel=1, host=1, archs="8.0", **fields):
+    source = project.write(f"{name}.cu", SOURCE.format(kernel=kernel, host=host))
+    return project.extension(name, [source], cuda_archs=archs, **project.fields, **fields)
+
+
+def steps(project):
+    """The slow steps that have run since this was last asked."""
+    said = project.said()
+    assert " again" not in said
+    found = re.findall(r"(?m)^(?:opkiln: )?\S*\b(cicc|ptxas|cudafe\+\+) | -c \S*/(host)\.cpp", said)
+    return sorted(map("".join, found))
+
+
+def device_code(path):
+    argv = ["objcopy", "-O", "binary", "--only-section=.nv_fatbin", path, "/dev/stdout"]
+    return subprocess.check_output(argv)
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "flags"),
+    [("nvcc", []), ("nvcc", ["-lineinfo", "--use_fast_math"]), ("nvcc", ["-rdc=true"]), ("nvcc-12", [])],
+)
+def test_the_device_code_is_plain_nvccs_byte_for_byte(project, monkeypatch, nvcc, flags):
+    monkeypatch.setenv("CUDACXX", program(nvcc))
+    extension = declare(project, "same", archs="8.0 9.0+PTX", cudaflags=flags)
+    sliced = extension.build()
+    assert steps(project) == ["cicc", "cicc", "cudafe++", "host", "ptxas", "ptxas"]
+    assert extension.load().answer() == 2
+
+    monkeypatch.setenv("OPKILN_FAST_HEADERS", "0")
+    whole = extension.build()
+
+    assert steps(project) == [] and whole != sliced
+    assert device_code(sliced) == device_code(whole) != b""
+    assert exported_symbols(sliced) == exported_symbols(whole)
+
+
+def test_each_change_runs_only_the_steps_that_it_concerns(project):
+    declare(project, "edits").build()
+    assert steps(project) == ["cicc", "cudafe++", "host", "ptxas"]
+
+    declare(project, "edits", kernel=2).build()
+    assert steps(project) == ["cicc", "ptxas"]
+
+    assert declare(project, "edits", kernel=2, host=2).load().answer() == 4
+    assert steps(project) == ["cicc", "cudafe++", "host"]
+
+    library = declare(project, "edits", kernel=2, host=2, archs="8.0 9.0").build()
+    assert steps(project) == ["cicc", "ptxas"] and dumped(library) == {"sm_80", "sm_90"}
+
+
+@pytest.mark.parametrize("side", ["kernel", "host"])
+def test_a_typo_costs_one_compile_and_names_its_line(project, side):
+    with pytest.raises(
+        opkiln.BuildError, match=rf'^\S*typo\.cu\({3 if side == "kernel" else 5}\): error.*"oops"'
+    ):
+        declare(project, "typo", **{side: "oops"}).build()
+
+    assert steps(project).count("cicc") == 1
+
+
+def test_a_slice_that_fails_is_compiled_whole_and_that_is_remembered(project):
+    assert declare(project, "guess", host="big::total(other::Item())").load().answer() == 10
+    assert "guess.cu again, since" in project.said()
+
+    assert declare(project, "guess", host="big::total(other::Item()) + 1").load().answer() == 12
+    assert steps(project).count("host") == 1
+
+
+def test_a_flag_that_changes_the_steps_gets_plain_nvcc(project, tmp_path):
+    extension = declare(project, "kept", cudaflags=["--keep", f"--keep-dir={tmp_path}"])
+
+    assert extension.load().answer() == 2 and steps(project) == [] and list(tmp_path.glob("*.ptx"))
+
+
+def test_clang_compiles_both_sides_with_precompiled_heads(project, monkeypatch):
+    # clang 19 reads no newer toolkit.
+    home = os.path.dirname(os.path.dirname(re.search(r'exec "(.*?)"', open(program("nvcc-12")).read())[1]))
+    for name, value in {"CUDACXX": clang(), "CUDA_HOME": home, "OPKILN_CACHE_SIZE": "5G"}.items():
+        monkeypatch.setenv(name, value)
+    first = declare(project, "clang", archs="8.0+PTX")
+    assert first.load().answer() == 2 and dumped(first.build()) == {"sm_80", "compute_80"}
+    assert steps(project) == ["ptxas"]
+    assert opkiln._cli.main(["warm", "--recent"]) == 0
+    project.said()
+
+    edited = declare(project, "clang", kernel=5, host=2, archs="8.0+PTX")
+
+    assert edited.load().answer() == 4 and project.said().count("-include-pch") == 2
+    assert b"__cudaRegisterFunction" in edited.build().read_bytes()
+    with pytest.raises(opkiln.BuildError, match=r"^\S*clang\.cu:3:.*oops"):
+        declare(project, "clang", kernel="oops", archs="8.0+PTX").build()
+    with pytest.raises(opkiln.UnavailableError, match="relocatable"):
+        declare(project, "clang", cudaflags=["-rdc=true"]).build()
