@@ -76,7 +76,7 @@ if __name__ == "__main__":
         done, seconds, ours = build(name, ["-m", "opkiln", "run"])
         if done.returncode or "left to torch" in done.stderr:
             sys.exit(done.stderr)
-        print(*(line for line in done.stderr.splitlines() if " again, since" in line), sep="\n")
+        print(*(line for line in done.stderr.splitlines() if " again unsliced" in line), sep="\n")
         theirs = dict(build(name, [], ONLY=" ".join(SAMPLES[name]))[2])  # this fails, after its compiles
         heading(name, "torch")
         for source in SAMPLES[name]:

@@ -191,6 +191,6 @@ def test_a_cuda_package_builds_whole_and_imports_under_run(project, name):
     output, said = process.communicate()
 
     assert process.returncode == 0 and output.endswith("has its operators\n"), said
-    assert "left to torch" not in said and " again, since" not in said
+    assert "left to torch" not in said and " again unsliced" not in said
     records = [json.loads(path.read_text()) for path in project.cached("libraries/*/record.json")]
     assert any(record["cuda"] and "sm_80" in record["cuda"]["codes"] for record in records)

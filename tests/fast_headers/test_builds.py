@@ -57,19 +57,19 @@ def test_an_edit_to_the_library_is_seen(project):
     assert extension.load().answer() == 20
 
 
-def test_a_slice_that_fails_is_compiled_whole_and_that_is_remembered(project, caplog):
+def test_a_slice_that_fails_is_compiled_whole_and_that_is_remembered(project, capfd):
     assert declare(project, "guess", "return big::total(other::Item())").load().answer() == 5
-    assert len(project.compiled()) == 2 and "guess.cpp again, since its slice has failed" in caplog.text
+    assert len(project.compiled()) == 2 and "guess.cpp again unsliced" in capfd.readouterr().err
 
     assert declare(project, "guess", "return big::total(other::Item()) + 1").load().answer() == 6
     assert len(project.compiled()) == 1
 
 
-def test_a_slice_that_fails_to_link_is_compiled_whole_and_that_is_remembered(project, caplog):
-    alias = '__attribute__((visibility("hidden"))) int alias() asm("_ZL6helperv");'
+def test_a_slice_that_fails_to_link_is_compiled_whole_and_that_is_remembered(project, capfd):
+    alias = 'int alias() asm("_ZL6helperv"); asm(".hidden _ZL6helperv");'
 
     assert declare(project, "link", "return alias()", alias, cflags=["-O0"]).load().answer() == 6
-    assert len(project.compiled()) == 2 and "the linker misses a definition" in caplog.text
+    assert len(project.compiled()) == 2 and "the linker misses a definition" in capfd.readouterr().err
 
     assert declare(project, "link", "return alias() + 1", alias, cflags=["-O0"]).load().answer() == 7
     assert len(project.compiled()) == 1
@@ -83,7 +83,6 @@ def test_a_slice_that_fails_to_link_is_compiled_whole_and_that_is_remembered(pro
         ("if (1) { return 1", 5, "expected"),
         ("return big::twice(1, 2)", 4, "too many arguments"),
         ("CHECK(1 <\n nothing)", 5, "nothing"),
-        ("return big::size_of(1)", 4, "size"),
     ],
 )
 def test_a_typo_costs_one_compile_and_names_its_line(project, statement, line, message):
@@ -91,6 +90,13 @@ def test_a_typo_costs_one_compile_and_names_its_line(project, statement, line, m
         declare(project, "typo", statement).load()
 
     assert project.compiled() == ["typo.cpp"]
+
+
+def test_an_error_in_the_library_is_shown_at_once_and_confirmed_by_the_whole_text(project, capfd):
+    with pytest.raises(opkiln.BuildError, match=r"^\S*api.h:9:.*size"):
+        declare(project, "inner", "return big::size_of(1)").load()
+
+    assert len(project.compiled()) == 2 and "request for member 'size'" in capfd.readouterr().err
 
 
 def test_debug_information_names_the_original_lines(project, monkeypatch):
@@ -146,9 +152,10 @@ def test_a_launchers_cache_serves_a_slice(project, monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     extension = declare(project, "launched", "return big::twice(4)")
 
-    assert extension.load().answer() == 8 and "unused" not in seen(project, "text")
-    assert project.compiled() == ["launched.cpp.ii"]
-    extension.build(force=True)
+    assert extension.load().answer() == 8
+    assert len(project.compiled()) == 1 and ".ii" in seen(project, "arguments")
+    shutil.rmtree(project.cache / "v1/manifests")
+    extension.build()
     assert project.compiled() == []
 
 

@@ -1,6 +1,5 @@
 """CUDA sources that are compiled as steps, with the real toolkits."""
 
-import os
 import re
 import subprocess
 
@@ -8,11 +7,13 @@ import pytest
 
 import opkiln
 import opkiln._cli
+from opkiln._gpu.cuda.places import Place
 from tests.fast_headers.library import exported_symbols, write_library
 from tests.gpu.test_cuda import dumped
 from tests.support import clang, program
 
 SOURCE = """
+    int first = 1;  // nvcc names anonymous namespaces after the first definition outside system headers
     #include <big/all.h>
     __constant__ float scale = 2;
     namespace {{ __global__ void kernel(float *p) {{ *p = square(*p) * scale + {kernel} + counter; }} }}
@@ -53,7 +54,7 @@ def device_code(path):
 )
 def test_the_device_code_is_plain_nvccs_byte_for_byte(project, monkeypatch, nvcc, flags):
     monkeypatch.setenv("CUDACXX", program(nvcc))
-    extension = declare(project, "same", archs="8.0 9.0+PTX", cudaflags=flags)
+    extension = declare(project, f"same{len(nvcc)}{len(flags)}", archs="8.0 9.0+PTX", cudaflags=flags)
     sliced = extension.build()
     assert steps(project) == ["cicc", "cicc", "cudafe++", "host", "ptxas", "ptxas"]
     assert extension.load().answer() == 2
@@ -83,7 +84,7 @@ def test_each_change_runs_only_the_steps_that_it_concerns(project):
 @pytest.mark.parametrize("side", ["kernel", "host"])
 def test_a_typo_costs_one_compile_and_names_its_line(project, side):
     with pytest.raises(
-        opkiln.BuildError, match=rf'^\S*typo\.cu\({3 if side == "kernel" else 5}\): error.*"oops"'
+        opkiln.BuildError, match=rf'^\S*typo\.cu\({4 if side == "kernel" else 6}\): error.*"oops"'
     ):
         declare(project, "typo", **{side: "oops"}).build()
 
@@ -92,21 +93,35 @@ def test_a_typo_costs_one_compile_and_names_its_line(project, side):
 
 def test_a_slice_that_fails_is_compiled_whole_and_that_is_remembered(project):
     assert declare(project, "guess", host="big::total(other::Item())").load().answer() == 10
-    assert "guess.cu again, since" in project.said()
+    assert "guess.cu again unsliced" in project.said()
 
     assert declare(project, "guess", host="big::total(other::Item()) + 1").load().answer() == 12
     assert steps(project).count("host") == 1
 
 
-def test_a_flag_that_changes_the_steps_gets_plain_nvcc(project, tmp_path):
-    extension = declare(project, "kept", cudaflags=["--keep", f"--keep-dir={tmp_path}"])
+def test_the_front_ends_agree_on_the_name_of_an_anonymous_namespace(project):
+    text = """
+        #ifdef __CUDA_ARCH__
+        int first = 1;
+        #endif
+        namespace { __global__ void kernel() {} }
+        void launch() { kernel<<<1, 1>>>(); }
+    """
 
-    assert extension.load().answer() == 2 and steps(project) == [] and list(tmp_path.glob("*.ptx"))
+    library = project.extension("named", [project.write("named.cu", text)], cuda_archs="compute_80").build()
+
+    assert steps(project) == ["cicc", "cicc", "cudafe++", "host"]
+    assert len(set(re.findall(rb"_GLOBAL__N__\w+?kernel", library.read_bytes()))) == 1
+
+
+def test_a_flag_that_changes_the_steps_gets_plain_nvcc(project):
+    assert declare(project, "kept", cudaflags=["--keep"]).load().answer() == 2
+    assert re.search(r"(?m)nvcc .* --keep .* -c \S*kept.cu -MD", project.said())
 
 
 def test_clang_compiles_both_sides_with_precompiled_heads(project, monkeypatch):
     # clang 19 reads no newer toolkit.
-    home = os.path.dirname(os.path.dirname(re.search(r'exec "(.*?)"', open(program("nvcc-12")).read())[1]))
+    home = Place("PATH", "nvcc", program("nvcc-12")).home()
     for name, value in {"CUDACXX": clang(), "CUDA_HOME": home, "OPKILN_CACHE_SIZE": "5G"}.items():
         monkeypatch.setenv(name, value)
     first = declare(project, "clang", archs="8.0+PTX")
@@ -119,7 +134,7 @@ def test_clang_compiles_both_sides_with_precompiled_heads(project, monkeypatch):
 
     assert edited.load().answer() == 4 and project.said().count("-include-pch") == 2
     assert b"__cudaRegisterFunction" in edited.build().read_bytes()
-    with pytest.raises(opkiln.BuildError, match=r"^\S*clang\.cu:3:.*oops"):
+    with pytest.raises(opkiln.BuildError, match=r"^\S*clang\.cu:4:.*oops"):
         declare(project, "clang", kernel="oops", archs="8.0+PTX").build()
     with pytest.raises(opkiln.UnavailableError, match="relocatable"):
         declare(project, "clang", cudaflags=["-rdc=true"]).build()

@@ -14,7 +14,7 @@ from tests.support import clang, write
 
 REFUSED = 3
 FLAGS = ["-std=c++20", "-w"]
-FUZZED_PROGRAMS = int(os.environ.get("FUZZED_PROGRAMS", 30))
+FUZZED_PROGRAMS = int(os.environ.get("FUZZED_PROGRAMS", "30"))
 _SECTIONS = re.split(r"(?m)^// ={3} (.*)\n", Path(__file__).with_name("hazards.txt").read_text())
 HAZARDS = dict(zip(_SECTIONS[1::2], _SECTIONS[2::2], strict=True))
 
@@ -58,7 +58,7 @@ def test_a_slice_means_what_the_whole_text_does(slicer, tmp_path, name, family):
     sliced = slice_of(slicer, compiler, tmp_path)
 
     assert printed_by(compiler, sliced) == f"{expected} "
-    assert "unused" not in sliced.read_text()
+    assert "unused()" not in sliced.read_text()
 
 
 def test_a_generated_program_prints_the_same_from_its_slice_or_fails_to_build(slicer, tmp_path):

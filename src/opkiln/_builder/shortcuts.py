@@ -31,6 +31,7 @@ class Product(NamedTuple):
     headers: Sequence[str] = ()
     precompiled: bool = False
     sliced: bool = False
+    """After a failure, the message then shows the plain command, which the user can run."""
 
 
 class Shortcuts:

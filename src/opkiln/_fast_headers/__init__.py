@@ -16,9 +16,7 @@ from opkiln._builder.shortcuts import Product, Shortcuts, Task
 if TYPE_CHECKING:
     from opkiln._fast_headers.sources import Sources
 
-_MISSES_A_DEFINITION = re.compile(
-    r"hidden symbol|undefined (hidden|protected)|opkiln_sliced_away|against undefined"
-)
+_MISSES_A_DEFINITION = re.compile("undefined|hidden symbol")
 
 
 class FastHeaders(Shortcuts):
@@ -50,10 +48,7 @@ class FastHeaders(Shortcuts):
             self._get_sources().never_slice(task)
 
     def give_up_after(self, error: BuildError) -> bool:
-        is_executable = self._context.target.request.style.executable
-        if self.trusts_slices and (
-            _MISSES_A_DEFINITION.search(str(error)) or (is_executable and "undefined" in str(error))
-        ):
+        if self.trusts_slices and _MISSES_A_DEFINITION.search(str(error)):
             self.trusts_slices = False
             return True
         return False

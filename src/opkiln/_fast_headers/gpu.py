@@ -53,8 +53,10 @@ class GpuSteps(Steps):
         )
         return [path for paths in made for path in paths]
 
-    def compile_side(self, argv: Sequence[str], action: Sequence[str], for_device: bool) -> str:
-        options = ["--device"] if for_device else []
+    def compile_side(
+        self, argv: Sequence[str], action: Sequence[str], for_device: bool, implied: Sequence[str]
+    ) -> str:
+        options = [*(["--device"] if for_device else []), "--keep", " ".join(implied)]
         command = self._model._replace(argv=argv, language="cuda", action=action, options=options)
         return self._compile(command, True)[0]
 

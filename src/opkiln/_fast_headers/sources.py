@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Sequence
 
 from opkiln._base import log
+from opkiln._builder import diagnostics
 from opkiln._builder.context import BuildContext
 from opkiln._builder.runner import Outcome
 from opkiln._builder.shortcuts import Product, Task
@@ -79,7 +80,7 @@ class Sources:
             )
         except StepFailed as failure:
             if product := self._judge(task, failure.outcome, steps.slices, None):
-                return product
+                return product._replace(sliced=not toolkit.needs_steps)
             product = self.compile_gpu(task, is_large=False)
             if product and not product.outcome.status:
                 self.note_plain_success(task)
@@ -115,7 +116,9 @@ class Sources:
             return Product(outcome, sliced=True)
         self._suspects.add(task.source)
         log.detail(outcome.output.rstrip(), verbose=False)
-        log.notice(f"compiling {task.source} again, since its slice has failed and the whole text may not")
+        error = diagnostics.first_error(outcome.output, lambda path: path in task.scanned)
+        cause = f", with this error:\n{error.text}" if error else ""
+        log.notice(f"compiling {task.source} again unsliced, since its slice has failed{cause}")
         return None
 
     def _may_slice(self, task: Task) -> bool:

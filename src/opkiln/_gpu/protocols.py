@@ -97,7 +97,9 @@ class StepRunner(Protocol):
     def compile_generated(self, argv: Sequence[str], source: str, includes: Sequence[str]) -> Sequence[str]:
         """Returns the objects of C++ that earlier steps have written."""
 
-    def compile_side(self, argv: Sequence[str], action: Sequence[str], for_device: bool) -> str:
+    def compile_side(
+        self, argv: Sequence[str], action: Sequence[str], for_device: bool, implied: Sequence[str]
+    ) -> str:
         """Returns what clang makes of the source for the host, or for one GPU."""
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from opkiln._cache import digest
 from opkiln._gpu.cuda.recipe import Device, Recipe
-from opkiln._gpu.cuda.steps import assemble, bundle
+from opkiln._gpu.cuda.steps import IMPLIED, assemble, bundle
 from opkiln._gpu.protocols import StepRunner
 
 # clang's own header includes these, which newer or smaller toolkits lack.
@@ -30,7 +30,7 @@ def compile_with_clang(steps: StepRunner, recipe: Recipe, home: str, name: str) 
     def compile_for_device(device: Device) -> dict[str, str]:
         own = [flag for cicc, flag in _FOR_CICC_FLAG.items() if cicc in device.cicc]
         argv = [*common, "--cuda-device-only", f"--cuda-gpu-arch=sm_{device.number}", "-O3", "-g0", *own]
-        return assemble(steps, device, steps.compile_side(argv, ["-S"], for_device=True))
+        return assemble(steps, device, steps.compile_side(argv, ["-S"], True, [IMPLIED]))
 
     written = steps.together(*(functools.partial(compile_for_device, device) for device in recipe.devices))
     fatbin = f"{steps.folder()}/device.fatbin"
@@ -38,7 +38,7 @@ def compile_with_clang(steps: StepRunner, recipe: Recipe, home: str, name: str) 
     argv = [*common, "--cuda-host-only", f"--cuda-gpu-arch=sm_{recipe.devices[0].number}"]
     return [
         steps.compile_side(
-            argv, ["-c", "-Xclang", "-fcuda-include-gpubinary", "-Xclang", fatbin], for_device=False
+            argv, ["-c", "-Xclang", "-fcuda-include-gpubinary", "-Xclang", fatbin], False, [IMPLIED]
         )
     ]
 

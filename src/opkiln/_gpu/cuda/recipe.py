@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
     cudafe: list[str]
     fatbinary: list[str]
     host: list[str]
-    """The host compiler with its flags."""
+    """The host compiler with its flags, but for the architectures, which its preprocessed input no longer asks for."""
 
 
 def read_recipe(listing: str, argv: Sequence[str]) -> Recipe | None:
@@ -94,7 +94,7 @@ def _sorted_out(commands: Sequence[list[str]], variables: dict[str, str]) -> Rec
         preprocess,
         without_files(cudafe[:-1]),
         fatbinary,
-        host[:at] + host[at + 3 : -3],
+        [word for word in host[:at] + host[at + 3 : -3] if not word.startswith("-D__CUDA_ARCH")],
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from opkiln._gpu.cuda.recipe import Device, Recipe
 from opkiln._gpu.protocols import StepRunner
 
 # The front ends, and the launch stubs that they write, use these without the source naming them.
-_IMPLIED = (
+IMPLIED = (
     "dim3 uint3 size_t threadIdx blockIdx blockDim gridDim warpSize cudaStream_t CUstream_st cudaError_t cudaSuccess "
     "cudaKernel_t cudaLaunchKernel cudaLaunchKernel_ptsz __cudaPushCallConfiguration __cudaPopCallConfiguration "
     "__cudaGetKernel __cudaLaunchKernel __cudaLaunchKernel_ptsz __cudaLaunchKernel_helper cudaTextureObject_t "
@@ -22,16 +21,17 @@ _IMPLIED = (
     "__cudaCDP2LaunchDeviceV2_ptsz forward move"
 )
 _STUBS, _FATBIN, _MODULE_ID = "device.stub.c", "device.fatbin.c", "module_id"
+_OWN_PATH = re.compile(rb'(?m)(?<=")[^"\n]*/(%s"$)' % _STUBS.encode())
 _DATA = re.compile(r'^asm\(\n"\.section \.nv_fatbin,.*?^"\.text\\n"\);\n', re.M | re.S)
 
 
-def compile_with_nvcc(steps: StepRunner, recipe: Recipe, name: str) -> Sequence[str] | None:
-    """Returns a source's objects, or None if nvcc must compile it itself."""
+def compile_with_nvcc(steps: StepRunner, recipe: Recipe, name: str) -> Sequence[str]:
+    """Returns a source's objects."""
     host, folders = steps.folder(), [steps.folder() for _ in recipe.devices]
 
     def read_for_device(device: Device, folder: str) -> list[str] | None:
         steps.preprocess(device.preprocess, f"{folder}/device.ii")
-        return steps.slice(f"{folder}/device.ii", True, [_IMPLIED])
+        return steps.slice(f"{folder}/device.ii", True, [IMPLIED])
 
     pairs = list(zip(recipe.devices, folders, strict=True))
     _, *registered = steps.together(
@@ -43,11 +43,16 @@ def compile_with_nvcc(steps: StepRunner, recipe: Recipe, name: str) -> Sequence[
         functools.partial(_translate_for_host, steps, recipe, host, registered[recipe.stub_device]),
         *(functools.partial(_compile_for_device, steps, *pair) for pair in pairs[1:]),
     )
-    # nvcc has one front end name the module for all. Here each does so itself, so that none waits.
-    if len({Path(folder, _MODULE_ID).read_bytes() for folder in (host, *folders)}) > 1:
-        return None
+    # nvcc has one front end name the module for all. Here each does so itself, so that none waits unless they differ.
+    module = Path(host, _MODULE_ID).read_bytes()
+    if any(Path(folder, _MODULE_ID).read_bytes() != module for folder in folders):
+        written = steps.together(
+            *(functools.partial(_compile_for_device, steps, *pair, module) for pair in pairs)
+        )
     bundle(steps, recipe, {old: new for files in written for old, new in files.items()}, f"{host}/{_FATBIN}")
-    includes = [shutil.copy(f"{folders[recipe.stub_device]}/{_STUBS}", host), f"{host}/{_FATBIN}"]
+    includes = [f"{host}/{_STUBS}", f"{host}/{_FATBIN}"]
+    stubs = Path(folders[recipe.stub_device], _STUBS).read_bytes()
+    Path(host, _STUBS).write_bytes(_OWN_PATH.sub(rb"\1", stubs))
     data = _set_data_apart(steps, recipe, Path(host, _FATBIN), name)
     return [*steps.compile_generated(recipe.host, f"{host}/host.cpp", includes), *data]
 
@@ -72,15 +77,20 @@ def bundle(steps: StepRunner, recipe: Recipe, files: Mapping[str, str], output: 
     steps.run([*argv, f"--create={output.removesuffix('.c')}", f"--embedded-fatbin={output}"], [output])
 
 
-def _compile_for_device(steps: StepRunner, device: Device, folder: str) -> dict[str, str]:
+def _compile_for_device(
+    steps: StepRunner, device: Device, folder: str, name: bytes | None = None
+) -> dict[str, str]:
     text, ptx, stubs, module = (
         f"{folder}/{name}" for name in ("device.ii", "device.ptx", _STUBS, _MODULE_ID)
     )
-    files = ["--include_file_name", _FATBIN, "--gen_module_id_file", "--module_id_file_name", module]
+    files = ["--include_file_name", _FATBIN, "--module_id_file_name", module]
     files += ["--gen_c_file_name", f"{folder}/device.c", "--gen_device_file_name", f"{folder}/device.gpu"]
-    steps.run_cached(
-        [*device.cicc, *files, "--stub_file_name", stubs, text, "-o", ptx], [text], [ptx, stubs, module]
-    )
+    files += ["--stub_file_name", stubs, text, "-o", ptx]
+    if name is None:
+        steps.run_cached([*device.cicc, "--gen_module_id_file", *files], [text], [ptx, stubs, module])
+    else:
+        Path(module).write_bytes(name)
+        steps.run_cached([*device.cicc, *files], [text, module], [ptx, stubs])
     return assemble(steps, device, ptx)
 
 
@@ -88,7 +98,7 @@ def _translate_for_host(
     steps: StepRunner, recipe: Recipe, folder: str, registered: list[str] | None
 ) -> dict[str, str]:
     text, output, module = (f"{folder}/{name}" for name in ("host.ii", "host.cpp", _MODULE_ID))
-    is_sliced = registered is not None and steps.slice(text, False, [_IMPLIED, *registered]) is not None
+    is_sliced = registered is not None and steps.slice(text, False, [IMPLIED, *registered]) is not None
     # Without the kernels' bodies, what only they use would seem unused. cicc reports what truly is.
     quiet = ["--diag_suppress=177,550"] if is_sliced else []
     files = [

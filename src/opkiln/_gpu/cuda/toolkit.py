@@ -136,7 +136,10 @@ class CudaToolkit:
         steps.variables = recipe.variables
         name = f"{self._request.name} {name}"
         if self._clang:
-            return compile_with_clang(steps, recipe, self._installed.home, name)
+            # conda keeps the headers, and links to all else that clang seeks, in a folder for each machine.
+            homes = [self._installed.home, *map(os.path.dirname, self._installed.include_dirs)]
+            home = next((home for home in homes if os.path.isdir(f"{home}/include/crt")), homes[0])
+            return compile_with_clang(steps, recipe, home, name)
         return compile_with_nvcc(steps, recipe, name)
 
     def reproducible_flags(self, compiler: Compiler, source: str) -> list[str]:
