@@ -133,7 +133,10 @@ def test_clang_compiles_both_sides_with_precompiled_heads(project, monkeypatch):
     edited = declare(project, "clang", kernel=5, host=2, archs="8.0+PTX")
 
     assert edited.load().answer() == 4 and project.said().count("-include-pch") == 2
-    assert b"__cudaRegisterFunction" in edited.build().read_bytes()
+    code = device_code(edited.build())
+    library = declare(project, "clang", kernel=6, host=2, archs="8.0+PTX").build()
+    assert project.said().count("-include-pch") == 1 and device_code(library) != code
+    assert b"__cudaRegisterFunction" in library.read_bytes()
     with pytest.raises(opkiln.BuildError, match=r"^\S*clang\.cu:4:.*oops"):
         declare(project, "clang", kernel="oops", archs="8.0+PTX").build()
     with pytest.raises(opkiln.UnavailableError, match="relocatable"):

@@ -22,6 +22,7 @@ from opkiln._fast_headers.steps import GCC_TUNING, Steps
 from opkiln._toolchain import flags
 
 _MIDDLE, _SEED = "middle.h", "levels"
+_AS_CUDA = ("-x", "cuda", "-nocudainc")
 
 
 class Command(NamedTuple):
@@ -48,6 +49,8 @@ class Command(NamedTuple):
     """The slicer's."""
     is_typed: bool = True
     """False for a source that a tool has written."""
+    is_cached: bool = False
+    """Whether an edit may well leave the slice as it was. Its tail is then sliced too."""
 
     def tuning(self) -> Sequence[str]:
         return GCC_TUNING if self.family == "gcc" and not self.launcher else ()
@@ -66,7 +69,11 @@ class CxxCompile:
         # Others get no macros back: a launcher's cache would miss, and -pedantic refuses line markers in a source.
         self._as_source = not command.launcher and not any("pedantic" in flag for flag in self._argv)
         self._history = steps.key([command.history, *self._argv, *command.options])
-        self._typed = tails.split(command.source) if command.is_typed and self._as_source else None
+        self._typed = (
+            tails.split(command.source)
+            if command.is_typed and self._as_source and not command.is_cached
+            else None
+        )
         self._may_precompile = command.may_precompile and self._as_source
         self._earlier = steps.find(self._history) if self._may_precompile else None
         self.text = f"{steps.folder()}/text.ii"
@@ -90,21 +97,27 @@ class CxxCompile:
         body, key = self._body(sliced), steps.key(["head", *self._argv], [f"{sliced.folder}/head.ii"])
         found = steps.find(key) if self._may_precompile else None
 
-        def compile_source() -> str:
+        def compile_source() -> tuple[Sequence[str], str]:
             header = steps.pool.store.path(found["artifact"]) if found else None
             outcome, path = guessed if guessed and guess == (header, body) else self._compile(header, body)
             # The head's templates were instantiated before the source could complete or specialize anything.
             if header and outcome.status and not is_sources_own(outcome, [sliced], None):
                 outcome, path = self._compile(None, body)
             steps.accept(require_no_trap(outcome, path))
-            return path
+            return [path], outcome.output
 
-        path, support = steps.together(compile_source, lambda: support_objects(steps, self._command, sliced))
+        def get_object() -> Sequence[str]:
+            if not self._command.is_cached:
+                return compile_source()[0]
+            argv = [key, *self._command.action, str(self._may_precompile)]
+            return steps.cached(argv, [f"{sliced.folder}/rest.ii"], compile_source)
+
+        paths, support = steps.together(get_object, lambda: support_objects(steps, self._command, sliced))
         if self._may_precompile:
             self._remember(sliced, key)
             if not found and (self._earlier or self._command.is_users):
                 heads.precompile_in_background(steps.pool.store, self._history)
-        return Made([path, *support], bool(found or self._earlier))
+        return Made([*paths, *support], bool(found or self._earlier))
 
     def _prepare(self, known_headers: Sequence[str] = ()) -> None:
         """Preprocesses and slices the source."""
@@ -208,7 +221,7 @@ class CxxCompile:
 
     def _kind(self) -> list[str]:
         if self._command.language == "cuda":
-            return ["-x", "cuda", "-nocudainc"]
+            return [*_AS_CUDA]
         return ["-x", "c++"] if self._as_source else []
 
 
@@ -220,6 +233,8 @@ def support_objects(steps: Steps, command: Command, sliced: Slice) -> Sequence[s
     argv = [
         word for word in flags.for_preprocessed(command.argv, steps.pool.cwd) if "random-seed" not in word
     ]
+
+    argv += _AS_CUDA if command.language == "cuda" else ()
 
     def make() -> tuple[Sequence[str], str]:
         whole = [*command.launcher, *argv, _hiding(sliced.folder), "-w", "-c", source, "-o", output]

@@ -55,10 +55,10 @@ class GpuSteps(Steps):
 
     def compile_side(
         self, argv: Sequence[str], action: Sequence[str], for_device: bool, implied: Sequence[str]
-    ) -> str:
-        options = [*(["--device"] if for_device else []), "--keep", " ".join(implied)]
+    ) -> Sequence[str]:
+        options = [*(["--device"] if for_device else ["--host", "--support"]), "--keep", " ".join(implied)]
         command = self._model._replace(argv=argv, language="cuda", action=action, options=options)
-        return self._compile(command, True)[0]
+        return self._compile(command._replace(is_cached=not for_device), True)
 
     def _compile(self, command: Command, may_slice: bool) -> Sequence[str]:
         if self._slicer and may_slice:

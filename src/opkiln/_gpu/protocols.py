@@ -99,7 +99,7 @@ class StepRunner(Protocol):
 
     def compile_side(
         self, argv: Sequence[str], action: Sequence[str], for_device: bool, implied: Sequence[str]
-    ) -> str:
+    ) -> Sequence[str]:
         """Returns what clang makes of the source for the host, or for one GPU."""
 
 

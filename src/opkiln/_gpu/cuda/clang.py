@@ -14,6 +14,7 @@ from opkiln._gpu.protocols import StepRunner
 
 # clang's own header includes these, which newer or smaller toolkits lack.
 _STAND_INS = os.path.join(os.path.dirname(__file__), "stand_ins")
+_NO_CODE = f"{_STAND_INS}/texture_fetch_functions.h"
 _OF_NVCC = re.compile(r"-D(__CUDACC|__NVCC|__CUDA_A|__NV_|CUDA_DOUBLE_MATH)|-frandom-seed")
 _FOR_CICC_FLAG = {
     "-ftz=1": "-fgpu-flush-denormals-to-zero",
@@ -30,17 +31,24 @@ def compile_with_clang(steps: StepRunner, recipe: Recipe, home: str, name: str) 
     def compile_for_device(device: Device) -> dict[str, str]:
         own = [flag for cicc, flag in _FOR_CICC_FLAG.items() if cicc in device.cicc]
         argv = [*common, "--cuda-device-only", f"--cuda-gpu-arch=sm_{device.number}", "-O3", "-g0", *own]
-        return assemble(steps, device, steps.compile_side(argv, ["-S"], True, [IMPLIED]))
+        return assemble(steps, device, steps.compile_side(argv, ["-S"], True, [IMPLIED])[0])
 
-    written = steps.together(*(functools.partial(compile_for_device, device) for device in recipe.devices))
-    fatbin = f"{steps.folder()}/device.fatbin"
-    bundle(steps, recipe, {old: new for files in written for old, new in files.items()}, f"{fatbin}.c")
-    argv = [*common, "--cuda-host-only", f"--cuda-gpu-arch=sm_{recipe.devices[0].number}"]
-    return [
-        steps.compile_side(
-            argv, ["-c", "-Xclang", "-fcuda-include-gpubinary", "-Xclang", fatbin], False, [IMPLIED]
+    def compile_for_host() -> Sequence[str]:
+        # With a stand-in for the device code it need not wait for that, and outlasts an edit to a kernel.
+        argv = [*common, "--cuda-host-only", f"--cuda-gpu-arch=sm_{recipe.devices[0].number}", "-fno-lto"]
+        return steps.compile_side(
+            argv, ["-c", "-Xclang", "-fcuda-include-gpubinary", "-Xclang", _NO_CODE], False, [IMPLIED]
         )
-    ]
+
+    *written, (host, *others) = steps.together(
+        *(functools.partial(compile_for_device, device) for device in recipe.devices), compile_for_host
+    )
+    fatbin, output = (
+        f"{folder}/{file}" for folder in [steps.folder()] for file in ("device.fatbin", "unit.o")
+    )
+    bundle(steps, recipe, {old: new for files in written for old, new in files.items()}, f"{fatbin}.c")
+    steps.run(["objcopy", f"--update-section=.nv_fatbin={fatbin}", host, output], [output])
+    return [output, *others]
 
 
 def _flags_of(preprocess: Sequence[str]) -> list[str]:
