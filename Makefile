@@ -39,6 +39,7 @@ corpus: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.torch_load
+	$(BIN)/python -m benchmarks.cuda_load
 	$(BIN)/python -m benchmarks.portable
 	$(BIN)/python -m benchmarks.remote
 	$(BIN)/python -m benchmarks.chart

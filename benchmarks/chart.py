@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the ratios that torch_load, portable and remote last measured."""
+"""Draws docs/speed.svg from the ratios that torch_load, cuda_load, portable and remote last measured."""
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
@@ -12,6 +12,9 @@ BARS = {
     "torchsort: rebuild with gcc": ("torchsort", "rebuild after an edit, headers precompiled"),
     "torchsort: rebuild with clang": ("torchsort", "the rebuild with clang"),
     "torchsort: new process, built before": ("torchsort", "new process: import the loader and load"),
+    "torchsort's .cu: first build": ("torchsort's .cu", "first build for one GPU"),
+    "torchsort's .cu: rebuild with nvcc": ("torchsort's .cu", "rebuild after an edit to a kernel"),
+    "torchsort's .cu: rebuild with clang": ("torchsort's .cu", "the edit to a kernel, with clang"),
     "portable operator: first build": ("source to first result, caches empty", "torch's load"),
     "torchsort: cold node, remote hit": ("torchsort's kernel on a cold node", "import the loader and load"),
 }
@@ -20,7 +23,7 @@ BARS = {
 def draw(path):
     measured = read_ratios()
     ratios = [measured[title][row] for title, row in BARS.values()]
-    figure = Figure(figsize=(7.5, 2.9), layout="constrained")
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(
         list(BARS), [ratio - 1 for ratio in ratios], left=1, height=0.62, color="#c2571a", log=True

@@ -141,13 +141,13 @@ def compare(name, case, scratch):
 
     heading(name, "torch")
     if name in PROJECTS:
-        target = 4 if len(case.sources) >= MANY_FILES else 2.5
+        target = 4 if len(case.sources) >= MANY_FILES else 3
         show("first build, every cache empty", "s", *pick(both(cold=True), "seconds"), target)
         return
     first = both(cold=True)
-    show("first build, every cache empty", "s", *pick(first, "seconds"), 2.5)
+    show("first build, every cache empty", "s", *pick(first, "seconds"), 3)
     show("peak memory of a compile", "GiB", *pick(first, "memory"), 1)
-    rebuild("rebuild after an edit, headers precompiled", 5)
+    rebuild("rebuild after an edit, headers precompiled", 8)
     show("new process: import the loader and load", "ms", *pick(both(WARM_RUNS), "seconds", scale=1e3), 20)
     timed = both(CALL_RUNS, calls=True)
     # Equal code differs by a few percent from run to run.

@@ -79,6 +79,25 @@ def cuda_torch():
     return installed("torch-cuda", "torch==2.14.1", *cuda_extra(), options=["--no-compile"])
 
 
+def beside_cuda_torch(scratch, *folders):
+    """An environment in which torch's builder and opkiln use the same nvcc, and have their caches in `scratch`."""
+    wheels, toolkit = cuda_torch() / "nvidia/cu13", scratch / "toolkit"
+    # The wheels lack the names that torch's builder links by.
+    (toolkit / "lib64").mkdir(parents=True)
+    (toolkit / "lib64/libcudart.so").symlink_to(wheels / "lib/libcudart.so.13")
+    foreign = ("OPKILN_", "CC", "CXX", "CUDA", "CFLAGS", "CPPFLAGS", "LDFLAGS")
+    return {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | {
+        "PATH": f"{wheels}/bin:{path_without_nvcc()}",
+        "PYTHONPATH": os.pathsep.join(map(str, (*folders, cuda_torch()))),
+        "CUDA_HOME": str(wheels),
+        "LIBRARY_PATH": str(toolkit / "lib64"),
+        "TORCH_CUDA_ARCH_LIST": "8.0",
+        "TORCH_NO_COMPILER_WRAPPER": "1",
+        "TORCH_EXTENSIONS_DIR": f"{scratch}/torch",
+        "OPKILN_CACHE_DIR": f"{scratch}/opkiln",
+    }
+
+
 def installed(name, *requirements, options=()):
     """A folder for PYTHONPATH."""
 

@@ -1,6 +1,16 @@
 """Real CUDA packages. Each function returns folders for PYTHONPATH, and a program that builds and imports one."""
 
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
 from tests import corpus
+from tests.contents import contents_of
+from tests.support import write
 
 
 def deepspeed():
@@ -26,6 +36,18 @@ def fused_adam(scratch):
     )
 
 
+def cpu_adam(scratch):
+    return (
+        deepspeed(),
+        """
+        import os, torch
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        from deepspeed.ops.op_builder import CPUAdamBuilder
+        print("cpu_adam has its operators" * callable(CPUAdamBuilder().load(verbose=False).adam_update))
+    """,
+    )
+
+
 def gsplat(scratch):
     folders = (
         corpus.installed("gsplat", "gsplat==1.5.3", options=["--no-deps"]),
@@ -42,8 +64,9 @@ def gsplat(scratch):
     )
 
 
-def torch_cluster(scratch):
-    root = corpus.sources("torch-cluster", copy_to=scratch / "torch-cluster")
+def from_setup_py(scratch, name, check):
+    """`check` uses a kernel for the CPU, which the libraries have too."""
+    root, module = corpus.sources(name, copy_to=scratch / name), name.replace("-", "_")
     return (
         [root],
         f"""
@@ -51,12 +74,67 @@ def torch_cluster(scratch):
         os.chdir({str(root)!r})
         os.environ["FORCE_ONLY_CUDA"], sys.argv = "1", ["setup.py", "-q", "build_ext", "--inplace"]
         runpy.run_path("setup.py", run_name="__main__")
-        import torch, torch_cluster
-        # Each of its CUDA libraries has the CPU's kernel too.
-        nearest = torch_cluster.knn(torch.tensor([[0.0], [5.0]]), torch.tensor([[4.0]]), 1)
-        print("torch_cluster has its operators" * (nearest.tolist() == [[0], [1]] and torch_cluster.cuda_version > 0))
+        import torch, {module}
+        print("{module} has its operators" * ({check}))
     """,
     )
 
 
-PROGRAMS = {"fused_adam": fused_adam, "gsplat": gsplat, "torch-cluster": torch_cluster}
+def torch_cluster(scratch):
+    check = "torch_cluster.knn(torch.tensor([[0.0], [5.0]]), torch.tensor([[4.0]]), 1).tolist() == [[0], [1]]"
+    return from_setup_py(scratch, "torch-cluster", f"{check} and torch_cluster.cuda_version > 0")
+
+
+def torch_scatter(scratch):
+    check = (
+        "torch_scatter.scatter_max(torch.tensor([2, 7, 1]), torch.tensor([0, 0, 1]))[0].tolist() == [7, 1]"
+    )
+    return from_setup_py(scratch, "torch-scatter", f"{check} and torch_scatter.cuda_version > 0")
+
+
+def torchsort(scratch):
+    ranks = "torchsort.soft_rank(torch.tensor([[8.0, 0, 5, 3]]), regularization_strength=1e-2).tolist()"
+    return from_setup_py(
+        scratch, "torchsort", f"{ranks} == [[4, 1, 3, 2]] and 'torchsort.isotonic_cuda' in sys.modules"
+    )
+
+
+PROGRAMS = {
+    "fused_adam": fused_adam,
+    "cpu_adam": cpu_adam,
+    "gsplat": gsplat,
+    "torchsort": torchsort,
+    "torch-cluster": torch_cluster,
+    "torch-scatter": torch_scatter,
+}
+
+
+class Build(NamedTuple):
+    said: str
+    seconds: float
+    processor_seconds: float
+    contents: set[str]
+
+
+def build(name, *command):
+    """Builds, imports and tries a package for sm_80 with every cache empty. `command` stands before its program."""
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        folders, program = PROGRAMS[name](scratch)
+        argv = [sys.executable, *command, write(scratch / "main.py", program)]
+        environment = corpus.beside_cuda_torch(scratch, *folders)
+        start, before = time.perf_counter(), os.times()
+        done = subprocess.run(argv, cwd=scratch, env=environment, capture_output=True, text=True)
+        seconds, processor_seconds = time.perf_counter() - start, sum(os.times()[2:4]) - sum(before[2:4])
+        assert done.returncode == 0 and done.stdout.endswith("has its operators\n"), done.stdout + done.stderr
+        libraries = [path for path in scratch.rglob("*.so") if not path.is_symlink()]
+        return Build(done.stderr, seconds, processor_seconds, contents_of(libraries))
+
+
+def contents_by_torch(name, built=None):
+    """What torch's own builder makes of a package. That takes it many minutes, and so is kept."""
+
+    def keep(folder):
+        return write(folder / "contents", "\n".join((built or build(name)).contents))
+
+    return set(corpus.once(f"{name}-by-torch", keep).read_text().splitlines())

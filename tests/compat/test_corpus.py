@@ -1,8 +1,6 @@
 """Real packages, unchanged."""
 
-import json
 import shutil
-import sys
 
 import pytest
 
@@ -169,28 +167,12 @@ def test_celerite2s_handlers_solve_like_numpy(project):
     assert float(printed) < 1e-10
 
 
-def beside_cuda_torch(*folders):
-    path = ":".join(map(str, (*folders, corpus.cuda_torch())))
-    return {
-        "PYTHONPATH": path,
-        "TORCH_CUDA_ARCH_LIST": "8.0",
-        "CC": None,
-        "CXX": None,
-        "OPKILN_CACHE_SIZE": "5G",
-    }
-
-
 @pytest.mark.corpus
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", cuda_packages.PROGRAMS)
-def test_a_cuda_package_builds_whole_and_imports_under_run(project, name):
-    folders, program = cuda_packages.PROGRAMS[name](project.root)
-    script = project.write("main.py", program)
-    process = project.spawn([sys.executable, "-m", "opkiln", "run", script], **beside_cuda_torch(*folders))
+def test_a_package_built_under_run_has_the_symbols_and_kernels_that_torch_gives_it(name):
+    built = cuda_packages.build(name, "-m", "opkiln", "run")
 
-    output, said = process.communicate()
-
-    assert process.returncode == 0 and output.endswith("has its operators\n"), said
-    assert "left to torch" not in said and " again unsliced" not in said
-    records = [json.loads(path.read_text()) for path in project.cached("libraries/*/record.json")]
-    assert any(record["cuda"] and "sm_80" in record["cuda"]["codes"] for record in records)
+    assert "left to torch" not in built.said and " again unsliced" not in built.said
+    assert built.contents == cuda_packages.contents_by_torch(name)
+    assert any(line.startswith("kernel ") for line in built.contents) == (name != "cpu_adam")

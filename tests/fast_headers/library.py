@@ -1,8 +1,5 @@
 """A library that is large enough to be sliced, and yet compiles in a moment."""
 
-import re
-import subprocess
-
 PARTS = 40
 API = """
     #pragma once
@@ -35,9 +32,3 @@ def write_library(project):
     includes = [f'#include "part{part}.h"\n' for part in range(PARTS)]
     project.write("third_party/big/all.h", "".join(includes) + '#include "api.h"\n')
     return {"include_dirs": ["third_party"]}
-
-
-def exported_symbols(path):
-    """Leaves out inline functions and templates, which a compiler emits or not as it has inlined them."""
-    listing = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
-    return set(re.findall(r"(?m)^\w+ ([^WVu] .*)", listing))

@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 import opkiln
-from tests.fast_headers.library import API, exported_symbols, write_library
+from tests.contents import exported_symbols
+from tests.fast_headers.library import API, write_library
 from tests.support import program, wait_until
 
 # Each compile leaves its arguments, and the text that it was given.

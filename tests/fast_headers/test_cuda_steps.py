@@ -1,14 +1,14 @@
 """CUDA sources that are compiled as steps, with the real toolkits."""
 
 import re
-import subprocess
 
 import pytest
 
 import opkiln
 import opkiln._cli
 from opkiln._gpu.cuda.places import Place
-from tests.fast_headers.library import exported_symbols, write_library
+from tests.contents import device_code, exported_symbols
+from tests.fast_headers.library import write_library
 from tests.gpu.test_cuda import dumped
 from tests.support import clang, program
 
@@ -41,11 +41,6 @@ def steps(project):
     assert " again" not in said
     found = re.findall(r"(?m)^(?:opkiln: )?\S*\b(cicc|ptxas|cudafe\+\+) | -c \S*/(host)\.cpp", said)
     return sorted(map("".join, found))
-
-
-def device_code(path):
-    argv = ["objcopy", "-O", "binary", "--only-section=.nv_fatbin", path, "/dev/stdout"]
-    return subprocess.check_output(argv)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from opkiln._spec.architectures import gpu_codes
 from opkiln._spec.request import Request
 from opkiln._target import find_framework
 from tests import corpus
+from tests.contents import cuobjdump
 from tests.frameworks.test_frameworks import HANDLER
 from tests.installers import PYPROJECT, build
 from tests.packaging.test_wheels import shipped, unpack
@@ -91,12 +92,8 @@ def compiled(project):
 
 
 def dumped(path):
-    tool = (
-        corpus.installed("cuobjdump", "nvidia-cuda-cuobjdump", options=["--no-deps"])
-        / "nvidia/cu13/bin/cuobjdump"
-    )
     listing = subprocess.run(
-        [tool, "--all-fatbin", "--list-elf", "--list-ptx", path], capture_output=True, text=True
+        [cuobjdump(), "--all-fatbin", "--list-elf", "--list-ptx", path], capture_output=True, text=True
     ).stdout
     return {
         f"{'sm' if kind == 'cubin' else 'compute'}_{number}"

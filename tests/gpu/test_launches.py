@@ -7,10 +7,11 @@ import pytest
 
 import opkiln
 from opkiln._gpu.cuda import devices
+from tests.fast_headers.library import write_library
 from tests.installers import PYPROJECT, build
 from tests.packaging.test_wheels import unpack
 from tests.portable.test_builds import ON_THE_GPU, shift
-from tests.support import REPOSITORY, output_of
+from tests.support import REPOSITORY, clang, output_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not devices.visible(), reason="no GPU is visible")]
 
@@ -205,3 +206,16 @@ def test_a_portable_operator_runs_on_each_frameworks_current_stream(project):
     printed = project.run(code, XLA_PYTHON_CLIENT_PREALLOCATE="false")
 
     assert printed.split() == ["1.0", "4.0", "2.0", "1.0", "7.0", "unlucky", "invalid"]
+
+
+@pytest.mark.parametrize("compiler", ["nvcc", "clang"])
+def test_a_sliced_source_launches_after_each_edit_to_its_kernel(project, monkeypatch, compiler):
+    if compiler == "clang":
+        monkeypatch.setenv("CUDACXX", clang())
+    extension = project.extension("k", ["k.cu"], **write_library(project))
+
+    for value in (2, 3):
+        project.write(
+            "k.cu", "#include <big/all.h>\n" + LAUNCH.replace("return 7", f"return square({value})")
+        )
+        assert extension.load().launch() == value * value

@@ -235,7 +235,7 @@ def test_atens_loops_are_right_on_clangs_openmp_runtime(project):
     assert output_of(project.start(code, OMP_NUM_THREADS=8)) == "[499500, 499500, 499500]"
 
 
-def test_paddles_lean_header_takes_the_same_side_of_each_if(project):
+def test_a_sliced_paddle_source_takes_the_same_side_of_each_if(project):
     project.write(
         "a.cpp",
         """

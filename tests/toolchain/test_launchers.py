@@ -118,9 +118,10 @@ def test_an_object_from_another_compiler_is_not_used(project, distccd, compiled_
 
 
 def test_a_slice_reaches_distccs_host_and_no_header_is_precompiled(
-    project, compiled_there, caplog, monkeypatch
+    project, compiled_there, capfd, monkeypatch
 ):
     monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
+    monkeypatch.setenv("OPKILN_VERBOSE", "1")
     source = """
         #include <paddle/extension.h>
         extern "C" const char *name() { return "sliced"; }
@@ -129,7 +130,8 @@ def test_a_slice_reaches_distccs_host_and_no_header_is_precompiled(
         "sliced", project.write("a.cpp", source), framework="paddle", cflags=["-O0", "-g1"]
     ).build()
 
-    assert compiled_there() >= 1 and project.cached("objects/*/*0") and "again" not in caplog.text
+    said = capfd.readouterr().err
+    assert compiled_there() == 1 and "/slicer " in said and " again" not in said
     assert not project.cached("orders/*")
 
 

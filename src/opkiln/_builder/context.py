@@ -140,14 +140,28 @@ class BuildContext:
         inputs = no_inputs()
         inputs["drivers"] = [to_placeholder(name) for name in drivers]
         for name, path in {**drivers, **tools}.items():
-            inputs["toolchain"]["files"][to_placeholder(name)] = list(digest.of_file(path))
+            inputs["toolchain"]["files"][to_placeholder(name)] = list(self._digest_of_program(path))
         return inputs
 
     def compiler_identity(self, language: str) -> list[str]:
         compiler = self.compilers[language]
         programs = {**compiler.drivers, **compiler.tools}.values()
         arguments = self.target.with_placeholders(self.target.commands[language].arguments)
-        return [compiler.version, *sorted({digest.of_file(path)[0] for path in programs}), *arguments]
+        return [
+            compiler.version,
+            *sorted({self._digest_of_program(path)[0] for path in programs}),
+            *arguments,
+        ]
+
+    def _digest_of_program(self, path: str) -> tuple[str, int | None]:
+        """Like `digest.of_file`, but once for all processes, since a toolkit's programs take a second to read."""
+        settled = digest.settled_fingerprint(os.stat(path))
+        if settled is not None and (known := self.store.read_note(digest.of_value([path, settled]))):
+            return known, settled
+        content, settled = digest.of_file(path)
+        if settled is not None:
+            self.store.write_note(digest.of_value([path, settled]), content)
+        return content, settled
 
     def _keep_links(self, originals: Mapping[str, str]) -> str:
         """Returns a folder of the store with a symbolic link of each name."""
