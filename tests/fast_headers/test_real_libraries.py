@@ -102,7 +102,7 @@ def test_sliced_and_whole_builds_of_a_torch_extension_behave_alike(project):
     project.write("entry.h", "#pragma once\n#include <torch/extension.h>\n")
     project.write("mixture.cpp", MIXTURE)
     sliced = project.run(TRY_EVERYTHING)
-    assert project.compiled() == ["mixture.cpp"], "the slice sufficed at the first try"
+    assert project.compiled() == ["mixture.cpp", "opkiln_support.ii"], "the slice sufficed at the first try"
 
     whole = project.run(TRY_EVERYTHING, OPKILN_FAST_HEADERS=0)
 

@@ -45,8 +45,8 @@ struct Declaration {
   template <class Each>
   void for_leaked_enumerators(const Text& text, Each each) const {
     if (kind != ENUM || !body || text.has(::CLASS, head, body)) return;
-    for (Index at = body + 1; at < text.tokens[body].mate; at = text.after(at))
-      if ((at == body + 1 || text[at - 1] == ',') && is_name(text[at])) each(at);
+    for (Index at = body + 1, end = text.tokens[body].mate; at < end; at = text.item_end(at, end) + 1)
+      if (is_name(text[at])) each(at);
   }
 
   bool is_device_constant() const { return kind == VARIABLE && on_device && is_constexpr && !is_own; }

@@ -153,6 +153,7 @@ class Mentions {
 
   void find(const Declaration& within, Index from, Index to, Level level) {
     imports_.size = blocks_.size = 0;
+    Index enumerator = within.kind == Declaration::ENUM && within.body ? within.body + 1 : 0;
     for (Index at = from; at < to; ++at) {
       Word word = text_[at];
       while (blocks_.size && text_.tokens[blocks_.last()].mate < at) --blocks_.size;
@@ -165,8 +166,10 @@ class Mentions {
       if (!is_name(word) ||
           (at == within.name && !within.is_friend && !within.is_lost && within.kind != Declaration::IMPORT))
         continue;
-      if (within.kind == Declaration::ENUM && blocks_.size == 1 && (text_[at - 1] == '{' || text_[at - 1] == ','))
+      if (at == enumerator) {
+        enumerator = text_.item_end(at, text_.tokens[within.body].mate) + 1;
         continue;
+      }
       if (text_[at - 1] == LITERAL && (text_.tokens[at].is_suffix || text_[at - 2] == OPERATOR))
         signals_.raise(signals_.find_entry(0, word, Signals::OBJECT), level);
       else if (within.is_lost) signals_.find_anywhere(word, level);

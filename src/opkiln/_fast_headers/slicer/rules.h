@@ -236,8 +236,9 @@ class Rules {
           (follows == '&' && !is_const) || (!may_be_list && (is_deduced || (each.is_operator && !taken.converts)));
       // Among many constructors, an argument that converts to one would convert to others too.
       bool is_crowded = each.is_structor && scopes_[each.scope].constructors > 12 && text_[type.name + 1] == '<';
+      bool is_bracket = text_[each.name + 1] == '(' || text_[each.name + 1] == '[';
       if (is_certain) classes_in(each, at, type.end, may_drop ? Condition::REQUIRED : Condition::LIKELY);
-      else if (is_deduced || each.is_operator || is_crowded || !(may_be_list || taken.converts))
+      else if (is_deduced || (each.is_operator && !is_bracket) || is_crowded || !(may_be_list || taken.converts))
         classes_in(each, at, type.end, Condition::LIKELY);
     }
   }
