@@ -288,6 +288,22 @@ def test_on_a_terminal_one_line_is_redrawn(project):
     assert shown.count("\n") == 1
 
 
+def test_a_build_of_many_files_says_how_many_are_done_and_how_long_the_rest_may_take(
+    project, monkeypatch, capsys
+):
+    monkeypatch.setenv("MAX_JOBS", "1")
+    monkeypatch.setattr(progress, "_PLAIN_INTERVAL_SECONDS", 0.1)
+    sources = [project.write(f"{name}.c", f"int {name};") for name in "abcd"]
+    project.before_each_compile("sleep 1.5")
+
+    project.extension("many", sources).build()
+
+    said = capsys.readouterr().err
+    assert "opkiln: building many: compiling 4 files, 0 done\n" in said
+    left = dict(re.findall(r"compiling 4 files, (\d) done, about (\d+) s left\n", said))
+    assert int(left["1"]) > int(left["3"])
+
+
 def test_the_logger_hears_of_builds_and_commands(project, caplog):
     with caplog.at_level(logging.DEBUG, "opkiln"):
         project.answer().load()

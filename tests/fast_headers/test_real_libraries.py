@@ -26,7 +26,10 @@ struct Triple : torch::autograd::Function<Triple> {
   }
 };
 
+enum class Mode { fast, exact };
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  py::enum_<Mode>(m, "Mode").value("fast", Mode::fast).value("exact", Mode::exact);
   m.def("major", [] { return kMajor; });
   m.def("reverse", [](std::vector<int> v) { return std::vector<int>(v.rbegin(), v.rend()); });
   m.def("or_seven", [](std::optional<int> v) { return v.value_or(7); });
@@ -52,6 +55,7 @@ for call in (
     lambda: ops.detached(x).requires_grad,
     lambda: torch.autograd.grad(ops.triple(x).sum(), x)[0],
     lambda: ops.magnitude(-1.5),
+    lambda: ops.Mode.exact.value,
     lambda: ops.apply(lambda v: v + 1),
     lambda: ops.conjugate(1 + 2j),
 ):
@@ -108,7 +112,7 @@ def test_sliced_and_whole_builds_of_a_torch_extension_behave_alike(project):
 
     assert project.compiled() == ["mixture.cpp"]
     assert sliced == whole
-    assert sliced.splitlines()[:7] == [
+    assert sliced.splitlines()[:8] == [
         "True",
         "[3, 2, 1]",
         "(7, 1)",
@@ -116,6 +120,7 @@ def test_sliced_and_whole_builds_of_a_torch_extension_behave_alike(project):
         "False",
         "tensor([3., 3.])",
         "1.5",
+        "1",
     ]
     first, second = (contents_of([library]) for library in project.cached("libraries/*/*.so"))
     assert first == second

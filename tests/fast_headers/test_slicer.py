@@ -87,7 +87,6 @@ def test_a_wrong_guess_is_an_error_of_the_linker(slicer, tmp_path):
 
 
 def test_damaged_text_is_sliced_or_refused_but_never_crashes_it(slicer, tmp_path):
-
     (tmp_path / "library").mkdir()
     write_program(0, ["g++", *FLAGS], tmp_path / "library/all.h", tmp_path / "main.cpp")
     slice_of(slicer, "g++", tmp_path)

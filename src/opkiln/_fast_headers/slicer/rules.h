@@ -108,7 +108,8 @@ class Rules {
   }
 
   void rule_for_import(const Declaration& each) {
-    if (each.parent || each.is_operator) return void(rule_.most = DECLARED);
+    if (each.is_operator) return void(rule_.most = DECLARED);
+    if (each.parent) rule_.least = DECLARED;  // In a class it may change access, or inherit constructors.
     named(each, Signals::FUNCTION);
     add(Condition::NAMED, signals_.entry(each.scope, each.word, Signals::TYPE));
     rule_.entry = 0;
