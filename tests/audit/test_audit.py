@@ -379,7 +379,7 @@ def test_a_newer_runtime_than_the_loaded_one_names_the_file(project, soname, ver
 
     assert version in str(caught.value) or version.partition("_")[2] in str(caught.value)
     assert (found["verdict"], found["name"]) == ("version", version)
-    assert found["holder"] in Path("/proc/self/maps").read_text()
+    assert found["holder"].encode() in Path("/proc/self/maps").read_bytes()
     assert f"{found['holder']} is loaded\nits newest version is {version[:-3]}" in found["evidence"]
     assert found["evidence"].endswith("needed for f")
     assert remedy in found["remedy"]

@@ -131,8 +131,8 @@ def test_files_compile_in_parallel(project, monkeypatch):
 def test_force_compiles_again_and_build_does_not_load(project):
     extension = project.answer()
     path = extension.build()
-    with open("/proc/self/maps") as maps:
-        assert str(path) not in maps.read()
+    with open("/proc/self/maps", "rb") as maps:
+        assert bytes(path) not in maps.read()
     project.compiled()
 
     assert extension.build(force=True) == path

@@ -449,6 +449,7 @@ def test_an_older_compiler_serves_nvcc_where_the_default_is_too_new(project, mon
 @pytest.mark.parametrize(("variable", "together"), [("OPKILN_JOBS", False), ("MAX_JOBS", True)])
 def test_a_users_own_threads_count_against_the_pool(project, monkeypatch, variable, together):
     monkeypatch.setenv(variable, "2")
+    monkeypatch.setenv("OPKILN_FAST_HEADERS", "0")  # nvcc's steps have no threads of their own
     project.write("other.cu", "")
     project.before_each_compile(
         "case $source in */k.cu|*/other.cu) mkdir first && { sleep 0.7; rmdir first; } || touch together;; esac"

@@ -207,7 +207,8 @@ def test_ctrl_c_stops_the_compilers_and_leaves_nothing(project, jobs, whole_grou
 
     assert finish(builder).stderr.endswith("KeyboardInterrupt\n")
     wait_until(lambda: not any(is_alive(process) for process in family), 10)
-    assert [path for path in project.cache.rglob("*") if path.is_file()] == []
+    # The notes have the digests of the compiler's programs.
+    assert {path.parent.name for path in project.cache.rglob("*") if path.is_file()} <= {"notes"}
 
 
 def is_alive(process):
