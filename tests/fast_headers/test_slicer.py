@@ -32,9 +32,10 @@ def run(*argv):
     return subprocess.run(argv, capture_output=True, text=True, errors="replace", env=environment, timeout=30)
 
 
-def slice_of(slicer, compiler, folder):
+def slice_of(slicer, compiler, folder, *options):
     assert not run(compiler, *FLAGS, "-E", folder / "main.cpp", "-o", folder / "whole.ii").returncode
-    done = run(slicer, folder / "whole.ii", folder, "--library", f"{folder}/library/", "--library", "/usr/")
+    libraries = ["--library", f"{folder}/library/", "--library", "/usr/"]
+    done = run(slicer, folder / "whole.ii", folder, *libraries, *options)
     assert not done.returncode, done.stderr
     return write(folder / "sliced.ii", (folder / "head.ii").read_text() + (folder / "rest.ii").read_text())
 
@@ -73,6 +74,23 @@ def test_a_generated_program_prints_the_same_from_its_slice_or_fails_to_build(sl
                 kept.append(sliced.read_text().count("step(") / whole.read_text().count("step("))
 
     assert agreed > 0.7 * FUZZED_PROGRAMS and sum(kept) / agreed < 0.8
+
+
+def test_a_function_that_a_pragma_has_pinned_is_repeated_in_the_support_object(slicer, tmp_path):
+    library = """
+        #pragma unheard_of
+        static inline int variant() { return 7; }
+        namespace lib __attribute__((visibility("hidden"))) {
+        __attribute__((noinline)) inline int large() { return variant(); }
+        }
+    """
+    write(tmp_path / "library/all.h", library)
+    write(tmp_path / "main.cpp", '#include "library/all.h"\nint main() { return lib::large() + variant(); }')
+
+    sliced = slice_of(slicer, "g++", tmp_path, "--support")
+
+    assert not run("g++", *FLAGS, sliced, tmp_path / "opkiln_support.ii", "-o", tmp_path / "both").returncode
+    assert run(tmp_path / "both").returncode == 14
 
 
 def test_a_wrong_guess_is_an_error_of_the_linker(slicer, tmp_path):

@@ -111,6 +111,11 @@ void require_no_columns(const Text& text, const Slice& slice) {
   if (slice.has_name("__builtin_COLUMN")) refuse("it asks for a column of its own source");
 }
 
+// Such are the variants in clang's omp.h, which their pragmas have pinned.
+bool may_be_repeated(const Declaration& each) {
+  return each.parameters && each.is_static && each.is_inline && !each.parent && !each.is_own && !each.is_retained;
+}
+
 // Writes opkiln_support.ii, unless it would need something that only the source's own object may have.
 bool write_support(const Text& text, const Outline& outline, const Effects& effects, Slice& slice,
                    const Vector<Index>& apart) {
@@ -119,12 +124,14 @@ bool write_support(const Text& text, const Outline& outline, const Effects& effe
   slice.reset();
   slice.sets_apart = false;
   for (Index index : apart) slice.keep(index, USED);
+  for (Index index = 1; index < outline.declarations.size; ++index)
+    if (outline.declarations[index].is_pinned && may_be_repeated(outline.declarations[index])) slice.keep(index, USED);
   slice.complete(false);
   for (Index index = 1; index < outline.declarations.size; ++index) {
     const Declaration& each = outline.declarations[index];
     bool may_be_meant = each.is_pinned && (!each.is_own || index < apart.last()) && slice.names(index);
-    if (may_be_meant || (slice.levels[index] == USED && in_source[index] == USED && effects.has_private_state(each)))
-      return false;
+    bool is_in_both = slice.levels[index] == USED && in_source[index] == USED;
+    if ((may_be_meant && !may_be_repeated(each)) || (is_in_both && effects.has_private_state(each))) return false;
   }
   // Only nvcc accepts how CUDA's headers declare deduction guides, and the standard library's functions again.
   for (Index index = 1; index < outline.declarations.size; ++index) {
