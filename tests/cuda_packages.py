@@ -122,7 +122,8 @@ def build(name, *command):
         scratch = Path(folder)
         folders, program = PROGRAMS[name](scratch)
         argv = [sys.executable, *command, write(scratch / "main.py", program)]
-        environment = corpus.beside_cuda_torch(scratch, *folders)
+        # A cache this small gets no precompiled headers, whose process would outlive the folder.
+        environment = {**corpus.beside_cuda_torch(scratch, *folders), "OPKILN_CACHE_SIZE": "1000M"}
         start, before = time.perf_counter(), os.times()
         done = subprocess.run(argv, cwd=scratch, env=environment, capture_output=True, text=True)
         seconds, processor_seconds = time.perf_counter() - start, sum(os.times()[2:4]) - sum(before[2:4])
