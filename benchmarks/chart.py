@@ -8,9 +8,7 @@ from benchmarks.common import REPOSITORY, read_ratios
 # The label, and the heading and row that give its figure.
 BARS = {
     "torchsort: first build": ("torchsort", "first build, every cache empty"),
-    "ten files: first build": ("ten-files", "first build, every cache empty"),
-    "torchsort: rebuild with gcc": ("torchsort", "rebuild after an edit, headers precompiled"),
-    "torchsort: rebuild with clang": ("torchsort", "the rebuild with clang"),
+    "torchsort: rebuild": ("torchsort", "rebuild after an edit, headers precompiled"),
     "torchsort: new process, built before": ("torchsort", "new process: import the loader and load"),
     "torchsort's .cu: first build": ("torchsort's .cu", "first build for one GPU"),
     "torchsort's .cu: rebuild with nvcc": ("torchsort's .cu", "rebuild after an edit to a kernel"),
@@ -23,7 +21,7 @@ BARS = {
 def draw(path):
     measured = read_ratios()
     ratios = [measured[title][row] for title, row in BARS.values()]
-    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(
         list(BARS), [ratio - 1 for ratio in ratios], left=1, height=0.62, color="#c2571a", log=True
