@@ -44,7 +44,7 @@ def test_deepspeeds_cpu_adam_steps_like_adamw_under_run(project):
         """,
     )
 
-    for expected in (["cpu_adam.cpp", "cpu_adam_impl.cpp", "opkiln_support.ii"], []):
+    for expected in (["cpu_adam.cpp", "cpu_adam_impl.cpp", *["opkiln_support.ii"] * 2], []):
         done = project.command(
             "run", "train.py", PYTHONPATH=f"{deepspeed}:{needs}", PATH=corpus.path_without_nvcc()
         )

@@ -80,6 +80,7 @@ def test_a_slice_that_fails_to_link_is_compiled_whole_and_that_is_remembered(pro
     ("statement", "line", "message"),
     [
         ("return big::twise(1)", 4, "twise"),
+        ("return big::twice(1) + big::twise(1)", 4, "twise.*did you mean"),
         ("return 1 +", 4, "expected"),
         ("if (1) { return 1", 5, "expected"),
         ("return big::twice(1, 2)", 4, "too many arguments"),
@@ -91,6 +92,19 @@ def test_a_typo_costs_one_compile_and_names_its_line(project, statement, line, m
         declare(project, "typo", statement).load()
 
     assert project.compiled() == ["typo.cpp"]
+
+
+def test_an_error_that_is_built_again_unchanged_is_confirmed_by_the_whole_text(project, capfd):
+    def is_confirmed():
+        with pytest.raises(opkiln.BuildError, match="oops"):
+            declare(project, "again", "return oops").load()
+        is_whole = seen(project, "text").startswith("#include")
+        assert is_whole == ("again.cpp unsliced" in capfd.readouterr().err)
+        return is_whole
+
+    assert not is_confirmed() and is_confirmed()
+    assert declare(project, "again", "return big::twice(4)").load().answer() == 8
+    assert not is_confirmed()
 
 
 def test_an_error_in_the_library_is_shown_at_once_and_confirmed_by_the_whole_text(project, capfd):

@@ -177,7 +177,8 @@ def is_sources_own(outcome: Outcome, slices: Sequence[Slice], exact: Collection[
     if not is_users or _MAY_BE_THE_SLICE.search(error.message):
         return False
     if _IS_ABOUT_A_NAME.search(error.message):
-        subject = re.findall(r"""['"](?:[\w:]*::)?(\w+)['"]""", error.message)
+        complaint = error.message.partition("did you mean")[0]
+        subject = re.findall(r"""['"](?:[\w:]*::)?(\w+)['"]""", complaint)
         if {name for each in slices for name in each.names("doubtful")}.intersection(subject):
             return False
     # The preprocessor puts all lines of a macro's arguments on the first.

@@ -117,8 +117,8 @@ class Sources:
         self._suspects.add(task.source)
         log.detail(outcome.output.rstrip(), verbose=False)
         error = diagnostics.first_error(outcome.output, lambda path: path in task.scanned)
-        cause = f", with this error:\n{error.text}" if error else ""
-        log.notice(f"compiling {task.source} again unsliced, since its slice has failed{cause}")
+        cause = f"to see whether this error remains:\n{error.text}" if error else "since its slice has failed"
+        log.notice(f"compiling {task.source} again unsliced, {cause}")
         return None
 
     def _may_slice(self, task: Task) -> bool:
@@ -126,9 +126,15 @@ class Sources:
         if not slicing.suits(flags.with_responses(task.argv, context.root)):
             return False
         note = None if context.force else context.store.read_note(self._note_key(task))
+        if note == "unsliced" or task.source in self._suspects:
+            return False
         if note and note == self._state_of(task):
+            log.notice(f"compiling {task.source} unsliced, since it has not changed after its last error")
             self._suspects.add(task.source)
-        return note != "unsliced" and task.source not in self._suspects
+            return False
+        if note:
+            context.store.write_note(self._note_key(task), None)
+        return True
 
     def _command(self, task: Task) -> Command:
         context, compiler = self._context, self._context.compilers[task.language]
