@@ -12,7 +12,7 @@ API = """
     template <class T> int total(T x) { return weigh(x); }
     template <class T> int size_of(T x) { return x.size(); }
     }
-    namespace spare { inline int twice(int n) { return n + n; } }
+    namespace spare { inline int twice(int n) { return n + n; } struct Item {}; }
     static int helper() { return 6; }
     int exported() { return 7; }
     #define CHECK(condition) if (!(condition)) return -1

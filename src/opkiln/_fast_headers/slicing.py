@@ -37,6 +37,8 @@ _NEEDS_THE_WHOLE_TEXT = re.compile(
 _IS_ABOUT_A_NAME = re.compile(
     r"declared|not a member|no member|does not name|is not a|undefined|unknown type|no (type|template) named"
 )
+# The class that lacks the name, and the compiler's suggestion, were found, and so say nothing against the slice.
+_BESIDE_THE_NAME = re.compile(r"^.* has no member|(?<=') in '.*|did you mean.*")
 _MAY_BE_THE_SLICE = re.compile(
     r"operator|incomplete|private|protected|static.assert|redefin|redeclar|conflict|ambiguous|Werror|specializ"
     r"|invalid operands|constant expression|storage size|initializer but|decompos"
@@ -177,7 +179,7 @@ def is_sources_own(outcome: Outcome, slices: Sequence[Slice], exact: Collection[
     if not is_users or _MAY_BE_THE_SLICE.search(error.message):
         return False
     if _IS_ABOUT_A_NAME.search(error.message):
-        complaint = error.message.partition("did you mean")[0]
+        complaint = _BESIDE_THE_NAME.sub("", error.message)
         subject = re.findall(r"""['"](?:[\w:]*::)?(\w+)['"]""", complaint)
         if {name for each in slices for name in each.names("doubtful")}.intersection(subject):
             return False
