@@ -18,8 +18,12 @@ API = """
     #define CHECK(condition) if (!(condition)) return -1
     #ifdef __CUDACC__
     template <class T> __device__ T square(T x) { return x * x; }
-    template <class T> __global__ void fill(T *p) { *p = square(T(threadIdx.x)); }
     __device__ int counter;
+    struct Cell { __device__ int get(); };
+    inline int Cell::get() { return 8; }
+    __device__ inline int early() { __device__ int late(); return late(); }
+    inline int late() { return 9; }
+    template <class T> __global__ void fill(T *p) { *p = square(T(threadIdx.x)); }
     #endif
 """
 

@@ -94,6 +94,48 @@ def test_a_slice_that_fails_is_compiled_whole_and_that_is_remembered(project):
     assert steps(project).count("host") == 1
 
 
+@pytest.mark.parametrize("archs", ["8.0", "compute_80"])
+@pytest.mark.parametrize(
+    ("statement", "suffices"),
+    [
+        ("new (p) int(7)", True),
+        ("*p = Cell().get()", True),
+        ("*p = early()", False),
+    ],
+)
+def test_a_function_that_another_declaration_gives_to_the_gpu_keeps_its_code(
+    project, monkeypatch, archs, statement, suffices
+):
+    text = f"""
+        #include <new>
+        #include <big/all.h>
+        __global__ void kernel(int *p) {{ {statement}; }}
+    """
+    name = f"declared_{archs[0]}{len(statement)}"
+    extension = project.extension(
+        name, [project.write(f"{name}.cu", text)], cuda_archs=archs, **project.fields
+    )
+
+    sliced = extension.build()
+
+    assert ("again unsliced" not in project.said()) == suffices
+    monkeypatch.setenv("OPKILN_FAST_HEADERS", "0")
+    assert device_code(sliced) == device_code(extension.build())
+
+
+def test_a_function_that_another_declaration_gives_to_the_host_keeps_its_code(project):
+    text = """
+        #include <big/all.h>
+        __host__ __device__ int seven();
+        __device__ int seven() { return 7; }
+        extern "C" int answer() { return seven(); }
+    """
+    project.write("both.cu", text)
+    load = f"opkiln.load('both', ['both.cu'], framework='ctypes', cuda_archs='8.0', **{project.fields})"
+
+    assert project.run(f"import signal; ops = {load}; signal.alarm(5); print(ops.answer())").strip() == "7"
+
+
 def test_the_front_ends_agree_on_the_name_of_an_anonymous_namespace(project):
     text = """
         #ifdef __CUDA_ARCH__

@@ -79,6 +79,48 @@ CUTE = """
       return int(gemm({{n, n, n}, {a, n}, {b, n}, {c, n}, {c, n}, {1, 0}}));
     }
 """
+PRIMITIVES = """
+    #include <cooperative_groups.h>
+    #include <cooperative_groups/reduce.h>
+    #include <cub/cub.cuh>
+    #include <cuda/atomic>
+    #include <cuda/std/complex>
+    #include <cuda/std/optional>
+    #include <cuda_bf16.h>
+    #include <cuda_fp16.h>
+    #include <thrust/device_vector.h>
+    #include <thrust/scan.h>
+    #include <thrust/sort.h>
+    #include <algorithm>
+    #include <cassert>
+    #include <cmath>
+    #include <cstring>
+    #include <functional>
+    #include <tuple>
+    struct Shape { __device__ virtual float area() const { return 1; } __device__ virtual ~Shape() {} };
+    __global__ void mixture(float *p, double *d, long *n, __half *h, __nv_bfloat16 *b) {
+      namespace cg = cooperative_groups;
+      p[0] = std::exp(p[0]) + std::pow(p[1], 2) + std::abs(p[2]) + std::isnan(p[3]) + std::fmod(p[4], p[5]);
+      d[0] = std::sqrt(n[0]) + std::abs(n[1]) + std::max(d[1], d[2]) + std::copysign(d[3], d[4]) + std::abs(d[5]);
+      p[1] = cg::reduce(cg::tiled_partition<32>(cg::this_thread_block()), p[1], cg::plus<float>());
+      p[2] = abs(exp(cuda::std::complex<float>(p[2], p[3]))) + cuda::std::optional<float>(p[4]).value_or(1);
+      p[3] = std::get<1>(std::make_tuple(p[0], p[1])) + float(h[0] * h[1]) + float(b[0] + b[1]);
+      cuda::atomic_ref<long>(n[2]).fetch_add(1);
+      Shape *shape = new Shape;
+      p[4] = shape->area();
+      delete shape;
+      delete[] new (n) int[n[3]]();
+      std::memcpy(p + 8, p + 16, n[4]);
+      assert(n[5]);
+    }
+    void sort(void *scratch, size_t size, long *keys, int *values, int count) {
+      cub::DeviceRadixSort::SortPairs(scratch, size, keys, keys + count, values, values + count, count);
+      cub::DeviceReduce::Sum(scratch, size, values, values, count);
+      thrust::device_vector<float> all(count);
+      thrust::sort(all.begin(), all.end(), [] __device__(float a, float b) { return a > b; });
+      thrust::inclusive_scan(all.begin(), all.end(), all.begin());
+    }
+"""
 EIGEN = """
     #include <Eigen/Dense>
     extern "C" int solve() {
@@ -217,3 +259,20 @@ def test_cutlass_is_sliced_and_gives_the_same_device_code(project, monkeypatch, 
     sliced, whole = sliced_and_whole(extension, monkeypatch, capfd)
 
     assert sliced == whole and any("transpose" in line and line.startswith("kernel") for line in sliced)
+
+
+@pytest.mark.corpus
+@pytest.mark.parametrize("nvcc", ["nvcc", "nvcc-12"])
+def test_cub_thrust_and_the_standard_library_give_the_same_device_code(project, monkeypatch, capfd, nvcc):
+    for name, value in {"CXX": "g++", "CUDACXX": program(nvcc)}.items():
+        monkeypatch.setenv(name, value)
+    extension = project.extension(
+        "primitives",
+        [project.write("primitives.cu", PRIMITIVES)],
+        cudaflags=["--expt-relaxed-constexpr", "--extended-lambda"],
+        cuda_archs="8.0",
+    )
+
+    sliced, whole = sliced_and_whole(extension, monkeypatch, capfd)
+
+    assert sliced == whole and any("Onesweep" in line and line.startswith("kernel") for line in sliced)

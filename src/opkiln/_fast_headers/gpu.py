@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opkiln._builder import depfile
+from opkiln._builder.runner import Outcome
 from opkiln._fast_headers.cxx import Command, CxxCompile, support_objects
 from opkiln._fast_headers.slicing import Slice, Slicer, require_no_trap
 from opkiln._fast_headers.steps import Pool, Steps
@@ -37,6 +38,9 @@ class GpuSteps(Steps):
         self.slices.append(sliced)
         Path(text).write_bytes(sliced.read("head.ii") + sliced.read("rest.ii"))
         return sliced.names("registered")
+
+    def require_complete(self, code: str) -> None:
+        self.accept(require_no_trap(Outcome(self._model.argv, self.pool.cwd, 0, ""), code))
 
     def compile_generated(self, argv: Sequence[str], source: str, includes: Sequence[str]) -> Sequence[str]:
         def make() -> tuple[Sequence[str], str]:

@@ -94,6 +94,9 @@ class StepRunner(Protocol):
     def slice(self, text: str, for_device: bool, implied: Sequence[str]) -> list[str] | None:
         """Slices a file in place, and returns the names that the host must keep for it; None if it stays whole."""
 
+    def require_complete(self, code: str) -> None:
+        """Fails like a step if this file of the GPU's code needs something that a slice lacks."""
+
     def compile_generated(self, argv: Sequence[str], source: str, includes: Sequence[str]) -> Sequence[str]:
         """Returns the objects of C++ that earlier steps have written."""
 

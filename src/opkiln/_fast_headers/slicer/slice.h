@@ -8,7 +8,6 @@ enum class Form {
   WHOLE,
   TRAPPED,    // Its body calls an undefined function, so an object that needs it after all shows that.
   TAGGED,     // It has no body, and a symbol that shows the same.
-  EMPTIED,    // Only the GPU runs it, and this text is for the host.
   ELSEWHERE,  // The support object defines it.
 };
 
@@ -38,6 +37,7 @@ class Slice {
         scopes_(outline.scopes) {
     while (first_waiter_.size < signals_.levels.size) first_waiter_.add(0);
     waiters_.add({});
+    note_device_declarations();
     for (Index index = 0; index < all_.size; ++index) {
       levels.add(DROPPED);
       for (Index at = rules_.rules[index].first; at < rules_.rules[index].last; ++at) {
@@ -88,7 +88,7 @@ class Slice {
     bool is_for_device = each.is_kernel || (each.on_device && !each.on_host);
     if (for_host && is_for_device && each.parameters && each.body && !each.is_constexpr && !each.deduces_type &&
         !each.is_structor)
-      return Form::EMPTIED;
+      return Form::TRAPPED;
     if (each.kind != Declaration::FUNCTION || !each.body || each.needs_body() || each.is_pinned) return Form::WHOLE;
     if (levels[index] == USED) return sets_apart && may_stand_apart(each) ? Form::ELSEWHERE : Form::WHOLE;
     // A definition would instantiate the types of its members and parameters.
@@ -100,6 +100,14 @@ class Slice {
   struct Waiter {
     Index declaration, next;
   };
+
+  // A definition need not repeat `__device__`. That of placement new is the host's own, which CUDA declares again.
+  void note_device_declarations() {
+    PairMap is_declared;
+    for (const Declaration& each : all_)
+      if (each.on_device && each.parameters && !each.body && each.scope) is_declared.set(each.scope, each.word, 1);
+    for (Declaration& each : all_) each.may_be_on_device = each.parameters && is_declared.find(each.scope, each.word);
+  }
 
   void keep_implicit() {
     words.for_each(IMPLICIT_TYPES,

@@ -150,7 +150,10 @@ class Writer {
     pass_directives(0, true);
     cursor_.move_to(cursor_.offset + 1);
     output_->seek(cursor_, !exported_.size);
-    output_->write("extern \"C\" __attribute__((noreturn)) void " TRAP "();");
+    // nvcc silently drops the GPU's call to a host function, which would hide the trap.
+    output_->write(slice_.for_device || slice_.for_host ? "extern \"C\" __attribute__((host, device, noreturn))"
+                                                        : "extern \"C\" __attribute__((noreturn))");
+    output_->write(" void " TRAP "();");
     const Outline::Block* block = blocks_.begin();
     for (Index index = 1; index < all_.size && all_[index].begin < parts_.end;)
       if (block == blocks_.end() || block->begin > all_[index].begin) index = write_declaration(index);
@@ -193,7 +196,7 @@ class Writer {
     if (form == Form::TAGGED) add_attribute(each, "__attribute__((abi_tag(\"" TRAP "\"))) ");
     if (form == Form::TAGGED && may_be_virtual && !each.is_inline) output_->write("inline ");
     copy_to(form == Form::TAGGED && each.initializer ? each.initializer : each.body);
-    output_->write(form == Form::TRAPPED ? " { ::" TRAP "(); }" : form == Form::EMPTIED ? " { for (;;) {} }" : ";");
+    output_->write(form == Form::TRAPPED ? " { ::" TRAP "(); }" : ";");
     skip_to(each.end);
     return index + 1;
   }

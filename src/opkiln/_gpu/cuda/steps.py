@@ -91,6 +91,7 @@ def _compile_for_device(
     else:
         Path(module).write_bytes(name)
         steps.run_cached([*device.cicc, *files], [text, module], [ptx, stubs])
+    steps.require_complete(ptx)
     return assemble(steps, device, ptx)
 
 
