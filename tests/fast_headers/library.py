@@ -23,7 +23,12 @@ API = """
     inline int Cell::get() { return 8; }
     __device__ inline int early() { __device__ int late(); return late(); }
     inline int late() { return 9; }
+    #ifdef LATER
+    template <class T> void fill_later(T *p);
+    inline void fill_doubles(double *p) { fill_later(p); }
+    #endif
     template <class T> __global__ void fill(T *p) { *p = square(T(threadIdx.x)); }
+    template <class T> void fill_later(T *p) { fill<<<1, 1>>>(p); }
     #endif
 """
 

@@ -7,7 +7,7 @@ import pytest
 import opkiln
 import opkiln._cli
 from opkiln._gpu.cuda.places import Place
-from tests.contents import device_code, exported_symbols
+from tests.contents import device_code, exported_symbols, kernels
 from tests.fast_headers.library import write_library
 from tests.gpu.test_cuda import dumped
 from tests.support import clang, program
@@ -134,6 +134,35 @@ def test_a_function_that_another_declaration_gives_to_the_host_keeps_its_code(pr
     load = f"opkiln.load('both', ['both.cu'], framework='ctypes', cuda_archs='8.0', **{project.fields})"
 
     assert project.run(f"import signal; ops = {load}; signal.alarm(5); print(ops.answer())").strip() == "7"
+
+
+@pytest.mark.parametrize("compiler", ["nvcc", "clang"])
+def test_a_kernel_that_earlier_library_code_instantiates_is_there(project, monkeypatch, compiler):
+    if compiler == "clang":
+        monkeypatch.setenv("CUDACXX", clang())
+        monkeypatch.setenv("CUDA_HOME", Place("PATH", "nvcc", program("nvcc-12")).home())
+    text = "#define LATER\n#include <big/all.h>\nvoid launch(double *p) { fill_doubles(p); }"
+    source = project.write("later.cu", text)
+
+    library = project.extension("later", [source], cuda_archs="8.0", **project.fields).build()
+
+    assert [line.split()[1] for line in kernels(library)] == ["_ZfillIdEvPT_"]
+
+
+def test_a_source_with_an_extended_lambda_is_sliced(project, monkeypatch):
+    text = """
+        #include <big/all.h>
+        template <class F> __global__ void apply(F f) { f(); }
+        void launch(double *p) { apply<<<1, 1>>>([=] __device__ { *p = 3; }); }
+    """
+    fields = {"cuda_archs": "8.0", "cudaflags": ["--extended-lambda"], **project.fields}
+    extension = project.extension("closure", [project.write("closure.cu", text)], **fields)
+
+    sliced = extension.build()
+
+    assert steps(project) == ["cicc", "cudafe++", "host", "ptxas"]
+    monkeypatch.setenv("OPKILN_FAST_HEADERS", "0")
+    assert device_code(sliced) == device_code(extension.build())
 
 
 def test_the_front_ends_agree_on_the_name_of_an_anonymous_namespace(project):

@@ -10,11 +10,13 @@ from pathlib import Path
 from opkiln._builder import depfile
 from opkiln._builder.runner import Outcome
 from opkiln._fast_headers.cxx import Command, CxxCompile, support_objects
-from opkiln._fast_headers.slicing import Slice, Slicer, require_no_trap
+from opkiln._fast_headers.slicing import TRAP, Slice, Slicer, require_no_trap
 from opkiln._fast_headers.steps import Pool, Steps
 
 
 class GpuSteps(Steps):
+    trap = f"{{ void {TRAP}_kernel(); {TRAP}_kernel(); }}"
+
     def __init__(self, pool: Pool, identity: object, slicer: Slicer | None, model: Command) -> None:
         """Without a slicer, each text is compiled whole. `model` has what all commands of the source share."""
         super().__init__(pool, identity)
@@ -60,7 +62,8 @@ class GpuSteps(Steps):
     def compile_side(
         self, argv: Sequence[str], action: Sequence[str], for_device: bool, implied: Sequence[str]
     ) -> Sequence[str]:
-        options = [*(["--device"] if for_device else ["--host", "--support"]), "--keep", " ".join(implied)]
+        # Nothing here would show a kernel that `--device` has lost.
+        options = [*([] if for_device else ["--host", "--support"]), "--keep", " ".join(implied)]
         command = self._model._replace(argv=argv, language="cuda", action=action, options=options)
         return self._compile(command._replace(is_cached=not for_device), True)
 

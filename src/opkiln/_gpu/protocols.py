@@ -82,6 +82,8 @@ class StepRunner(Protocol):
 
     variables: Mapping[str, str]
     """What the steps need in their environment."""
+    trap: str
+    """A C++ statement. If an object has it, a slice has lacked something."""
 
     def folder(self) -> str: ...
     def attempt(self, argv: Sequence[str], writes: Sequence[str]) -> Any:

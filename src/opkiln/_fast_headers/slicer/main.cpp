@@ -3,7 +3,7 @@
 // usage: slicer TEXT FOLDER [OPTION...]
 //   --library PATH  Files whose path starts so are a library's. All others are the user's own, and stay whole.
 //   --keep NAMES    These names stay, for code that a later step adds. Spaces divide them.
-//   --device        The text is for a GPU, so host functions that cannot lead to a kernel lose their bodies.
+//   --device        The text is for a GPU, so host functions before the first template kernel lose their bodies.
 //   --host          The text is the host's side of a GPU source, so functions of the GPU alone lose theirs.
 //   --support       Large functions of hidden namespaces go to opkiln_support.ii, if there are any.
 //   --tail LINE     The source from this line on goes to tail.ii, and the macros before it to macros.h.

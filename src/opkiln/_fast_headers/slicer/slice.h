@@ -45,7 +45,9 @@ class Slice {
         first = waiters_.add({index, first});
       }
       const Declaration& each = all_[index];
-      if (each.is_kernel && each.is_generic() && each.begin < first_kernel_) first_kernel_ = each.begin;
+      bool is_device_variable = each.kind == Declaration::VARIABLE && each.on_device && !each.is_constexpr;
+      if ((each.is_kernel || is_device_variable) && each.is_generic() && each.begin < first_kernel_)
+        first_kernel_ = each.begin;
     }
   }
 
@@ -150,7 +152,7 @@ class Slice {
       else most = level < most ? level : most;
     }
     if (has_calls && !is_called && most == USED) most = DECLARED;
-    // It cannot lead to a kernel that is declared after it.
+    // It seldom leads to a kernel that is declared after it. A trap in the host's launch stubs checks this guess.
     bool is_host_code = each.kind == Declaration::FUNCTION && !each.is_generic() && !each.needs_body();
     if (for_device && is_host_code && each.begin < first_kernel_ && most == USED) most = DECLARED;
     named = named > rule.least ? named : rule.least;

@@ -18,9 +18,11 @@ IMPLIED = (
     "__cudaGetKernel __cudaLaunchKernel __cudaLaunchKernel_ptsz __cudaLaunchKernel_helper cudaTextureObject_t "
     "cudaSurfaceObject_t cudaLaunchDevice cudaLaunchDeviceV2 cudaGetParameterBuffer cudaGetParameterBufferV2 "
     "__cudaCDP2LaunchDevice __cudaCDP2LaunchDeviceV2 __cudaCDP2GetParameterBuffer __cudaCDP2GetParameterBufferV2 "
-    "__cudaCDP2LaunchDeviceV2_ptsz forward move"
+    "__cudaCDP2LaunchDeviceV2_ptsz __nv_lambda_preheader_injection forward move"
 )
 _STUBS, _FATBIN, _MODULE_ID = "device.stub.c", "device.fatbin.c", "module_id"
+# What launches a template kernel unless the device's front end has instantiated it too.
+_NO_KERNEL = b"::cudaLaunchKernel(0, 0, 0, 0, 0, 0);"
 _OWN_PATH = re.compile(rb'(?m)(?<=")[^"\n]*/(%s"$)' % _STUBS.encode())
 _DATA = re.compile(r'^asm\(\n"\.section \.nv_fatbin,.*?^"\.text\\n"\);\n', re.M | re.S)
 
@@ -111,6 +113,9 @@ def _translate_for_host(
         "--module_id_file_name",
     ]
     steps.run_cached([*recipe.cudafe, *quiet, *files, module, text], [text], [output, module])
+    if registered is not None:
+        code = Path(output).read_bytes()
+        Path(output).write_bytes(code.replace(_NO_KERNEL, steps.trap.encode()))
     return {}
 
 
