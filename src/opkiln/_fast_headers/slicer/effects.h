@@ -81,7 +81,7 @@ class Effects {
     return true;
   }
 
-  static bool is_scalar(Word type) { return words[type].names_scalar && !words[type].names_class; }
+  static bool is_scalar(Word type) { return type && words[type].names_scalar && !words[type].names_class; }
 
   // A structure as C has them counts as a scalar.
   void note_class(const Declaration& each) const {
