@@ -10,6 +10,7 @@ inline unsigned trace, fuel = 400;
 inline bool step(unsigned id) { trace = trace * 31 + id; return fuel && fuel--; }
 template <class T> struct Box { T item; };
 template <class...> using Void = void;
+template <class T> requires (__is_class(T)) T no_pointer(T x) { return x; }
 """
 SPACES = ("", "p", "q", "p::r", "p::inline v", "q::s")
 NAMES, TRAITS, ALIASES = "fgh", ("Tr", "Us"), ("Al", "Am")
@@ -70,7 +71,7 @@ class Generator:
             lambda: f"{subject}.{self.name()}({self.any('', self.value)})",
             lambda: f"{self.value()}.{self.name()}({subject})",
             lambda: f"({subject} {self.any('+', '==', '!=', '<<')} {self.value()})",
-            lambda: f"{subject}[{self.value()}]",
+            lambda: f"no_pointer({subject})[{self.value()}]",
             lambda: f"{self.qualifier()}{self.any(*TRAITS)}<decltype({subject})>::value",
             lambda: f"{self.qualifier()}weight<decltype({subject})>",
             lambda: f"sizeof({self.type()}({subject}))",

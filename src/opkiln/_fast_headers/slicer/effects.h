@@ -129,11 +129,11 @@ class Effects {
     for (Index index = 1; index < all_.size; index = all_[index].following) {
       Declaration& each = all_[index];
       Word name = template_of(each);
-      if (each.is_pinned || words[name].loads || is_standard(each)) continue;
+      bool is_lazy = each.is_template || each.kind == Declaration::ALIAS || each.kind == Declaration::IMPORT;
+      if (each.is_pinned || (is_lazy && words[name].loads) || is_standard(each)) continue;
       bool names_one = false;
       for (Index at = each.begin; at < each.end && !names_one; ++at) names_one = words[text_[at]].loads;
       if (!names_one) continue;
-      bool is_lazy = each.is_template || each.kind == Declaration::ALIAS || each.kind == Declaration::IMPORT;
       each.is_pinned = !is_lazy || !is_name(name);
       // Its member templates can pass the instantiation on.
       if (is_name(name) && (is_lazy || text_.has(TEMPLATE, each.head, each.end))) has_marked = words[name].loads = true;
