@@ -37,6 +37,7 @@ struct Declaration {
   bool is_own, in_template, is_internal, is_hidden, has_c_linkage;  // By where it stands.
   bool is_lost;                                                     // The scope that it belongs to is unknown.
   bool may_be_on_device;                                            // Another declaration of its name says so.
+  bool may_load;                                                    // Instantiating it may add code that runs at load.
   bool is_pinned;                                                   // It stays whole, whatever is used.
 
   bool is_qualified() const { return name && path < name; }
@@ -53,7 +54,9 @@ struct Declaration {
   bool is_device_constant() const { return kind == VARIABLE && on_device && is_constexpr && !is_own; }
   bool is_generic() const { return is_template || in_template; }
   // Whether a program can depend on its body without calling it on the host.
-  bool needs_body() const { return is_constexpr || deduces_type || on_device || may_be_on_device || is_kernel; }
+  bool needs_body() const {
+    return is_constexpr || deduces_type || on_device || may_be_on_device || is_kernel || may_load;
+  }
 };
 
 class DeclarationReader {

@@ -19,10 +19,11 @@ class Effects {
     }
     for (const Directive& directive : text_.directives)
       if (directive.kind == Directive::UNKNOWN) pin_around(directive.next_token);
-    for (int round = 0; any_loads; ++round) {
+    for (int round = 1; any_loads && spread_loading(); ++round)
       if (round == 16) refuse("too many of its templates run code at load");
-      any_loads = spread_loading();
-    }
+    // No trap would show that one which is instantiated, but never emitted, has lost its body.
+    for (Declaration& each : all_)
+      each.may_load = any_loads && each.parameters && !is_standard(each) && names_loading(each);
     for (Declaration& each : all_) each.is_pinned |= all_[each.parent].is_pinned && each.parent;
   }
 
@@ -123,6 +124,12 @@ class Effects {
     return outline_.scopes[top.scope].is_class ? top.qualifier : top.word;
   }
 
+  bool names_loading(const Declaration& each) const {
+    for (Index at = each.begin; at < each.end; ++at)
+      if (words[text_[at]].loads) return true;
+    return false;
+  }
+
   // Pins what names such a template, or marks it as one too. Returns whether it has marked any.
   bool spread_loading() {
     bool has_marked = false;
@@ -131,9 +138,7 @@ class Effects {
       Word name = template_of(each);
       bool is_lazy = each.is_template || each.kind == Declaration::ALIAS || each.kind == Declaration::IMPORT;
       if (each.is_pinned || (is_lazy && words[name].loads) || is_standard(each)) continue;
-      bool names_one = false;
-      for (Index at = each.begin; at < each.end && !names_one; ++at) names_one = words[text_[at]].loads;
-      if (!names_one) continue;
+      if (!names_loading(each)) continue;
       each.is_pinned = !is_lazy || !is_name(name);
       // Its member templates can pass the instantiation on.
       if (is_name(name) && (is_lazy || text_.has(TEMPLATE, each.head, each.end))) has_marked = words[name].loads = true;
