@@ -84,7 +84,7 @@ def test_a_slice_that_fails_to_link_is_compiled_whole_and_that_is_remembered(pro
         ("return other::Item().sise", 4, "no member named 'sise'"),
         ("return 1 +", 4, "expected"),
         ("if (1) { return 1", 5, "expected"),
-        ("return big::twice(1, 2)", 4, "too many arguments|no matching function"),
+        ("return big::twice(1, 2)", 4, "too many arguments"),
         ("CHECK(1 <\n nothing)", 5, "nothing"),
     ],
 )
@@ -92,7 +92,7 @@ def test_a_slice_that_fails_to_link_is_compiled_whole_and_that_is_remembered(pro
 def test_a_typo_costs_one_compile_and_names_its_line(project, family, statement, line, message):
     project.use(family)
 
-    with pytest.raises(opkiln.BuildError, match=rf"^\S*typo.cpp:{line}:.*({message})"):
+    with pytest.raises(opkiln.BuildError, match=rf"^\S*typo.cpp:{line}:.*{message}"):
         declare(project, "typo", statement).load()
 
     assert project.compiled() == ["typo.cpp"]

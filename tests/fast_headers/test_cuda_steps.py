@@ -35,6 +35,12 @@ def declare(project, name, kernel=1, host=1, archs="8.0", **fields):
     return project.extension(name, [source], cuda_archs=archs, **project.fields, **fields)
 
 
+def use_clang(monkeypatch):
+    monkeypatch.setenv("CUDACXX", clang())
+    # clang 19 reads no newer toolkit.
+    monkeypatch.setenv("CUDA_HOME", Place("PATH", "nvcc", program("nvcc-12")).home())
+
+
 def steps(project):
     """The slow steps that have run since this was last asked."""
     said = project.said()
@@ -139,8 +145,7 @@ def test_a_function_that_another_declaration_gives_to_the_host_keeps_its_code(pr
 @pytest.mark.parametrize("compiler", ["nvcc", "clang"])
 def test_a_kernel_that_earlier_library_code_instantiates_is_there(project, monkeypatch, compiler):
     if compiler == "clang":
-        monkeypatch.setenv("CUDACXX", clang())
-        monkeypatch.setenv("CUDA_HOME", Place("PATH", "nvcc", program("nvcc-12")).home())
+        use_clang(monkeypatch)
     text = "#define LATER\n#include <big/all.h>\nvoid launch(double *p) { fill_doubles(p); }"
     source = project.write("later.cu", text)
 
@@ -186,10 +191,8 @@ def test_a_flag_that_changes_the_steps_gets_plain_nvcc(project):
 
 
 def test_clang_compiles_both_sides_with_precompiled_heads(project, monkeypatch):
-    # clang 19 reads no newer toolkit.
-    home = Place("PATH", "nvcc", program("nvcc-12")).home()
-    for name, value in {"CUDACXX": clang(), "CUDA_HOME": home, "OPKILN_CACHE_SIZE": "5G"}.items():
-        monkeypatch.setenv(name, value)
+    use_clang(monkeypatch)
+    monkeypatch.setenv("OPKILN_CACHE_SIZE", "5G")
     first = declare(project, "clang", archs="8.0+PTX")
     assert first.load().answer() == 2 and dumped(first.build()) == {"sm_80", "compute_80"}
     assert steps(project) == ["ptxas"]
