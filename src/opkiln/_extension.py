@@ -203,12 +203,31 @@ def load(name: str, sources: StrPath | Iterable[StrPath] = (), **fields: Unpack[
     return Extension(name, sources, **fields).load()
 
 
-def load_inline(name: str, code: str, *, cuda_code: str | None = None, **fields: Unpack[Fields]) -> Operators:
-    """Does what `load` does, from a string of C++ and one of CUDA."""
+def load_inline(
+    name: str,
+    code: str,
+    *,
+    cuda_code: str | None = None,
+    vjp: Mapping[str, Callable[..., Any]] = {},
+    shape: Mapping[str, Callable[..., Any]] = {},
+    **fields: Unpack[Fields],
+) -> Operators:
+    """Does what `load` does, from a string of C++ and one of CUDA.
+
+    `vjp` and `shape` give portable operators, by name, the functions that `ext.vjp` and `ext.shape` decorate.
+    """
     if not isinstance(code, str) or not isinstance(cuda_code, str | None):
         raise DeclarationError(f"extension {name!r}: 'code' and 'cuda_code' must be strings.")
     texts = {"main.cpp": code, **({"cuda.cu": cuda_code} if cuda_code else {})}
-    return _with_handle(_declare(name, fields, _callers_folder(), texts)).load()
+    extension = _with_handle(_declare(name, fields, _callers_folder(), texts))
+    for kind, functions in (("vjp", vjp), ("shape", shape)):
+        if not isinstance(functions, Mapping):
+            raise DeclarationError(
+                f"extension {name!r}: {kind!r} must name each function's operator, as in {kind}={{'scale': fn}}."
+            )
+        for operator, function in functions.items():
+            extension._callback(kind, operator)(function)
+    return extension.load()
 
 
 def _declare(

@@ -454,8 +454,8 @@ def test_jax_makes_a_real_custom_call_under_jit_vmap_and_grad():
     assert "callback" not in text
     # Each row is an operand of its own, although the rule would take the batch as "...".
     assert jax.vmap(lambda row: ops.scaled(row, w)[1])(x).tolist() == [103, 103]
-    with raises("scaled: argument 'by' is traced"):
-        jax.jit(ops.scaled)(x, w, 2.0)
+    with raises("repeat: argument 'times' is traced, but it is a size"):
+        jax.jit(ops.repeat)(np.ones(2, np.float32), 2)
 
 
 def test_an_extension_is_pickled_with_its_formulas():

@@ -12,7 +12,7 @@ from opkiln._spec.request import Request
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 ENTRY_PREFIX = "opkiln_operators_v"
 
 

@@ -1,22 +1,28 @@
-"""The structures of include/opkiln/detail/abi.h."""
+"""The structures of include/opkiln/detail/abi.h. The first ABI had the leading fields of each."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import struct
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, c_char, c_char_p, c_int64, c_uint8, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char, c_char_p, c_int64, c_uint8, c_uint64, c_void_p
 from typing import Any
 
-from opkiln._base.errors import OpkilnError
+from opkiln._base.errors import LoadError, OpkilnError
 from opkiln._base.namedtuple import NamedTuple
 
 MOST_SIZES = 512
+MOST_STRIDED_AXES = 8
 ERROR_LENGTH = 1024
-IN, OUT, IN_OUT, SCALAR = "ioms"
+IN, IN_OUT, SCALAR, OUT, SAVED, SCRATCH = "imsokw"
+STRIDED, OPTIONAL, LIST = 1, 2, 4
+ABSENT, BOUNDED, COPY = 1, 2, 4
+DEVICES = {1: "cpu", 2: "cuda"}
 
 _KINDS = {b"i": "int", b"u": "uint", b"f": "float", b"B": "bfloat", b"c": "complex"}
+_SIZELESS_KINDS = {b"b": "bool", b"s": "string", b"4": "float8_e4m3fn", b"5": "float8_e5m2"}
 
 
 class Value(ctypes.Structure):
@@ -26,33 +32,48 @@ class Value(ctypes.Structure):
         ("ndim", c_int64),
         ("size", c_int64),
         ("scalar", c_int64),
+        ("strides", POINTER(c_int64)),
+        ("count", c_void_p),
+        ("flags", c_uint64),
     )
+
+
+class Block(ctypes.Structure):
+    _fields_ = (("bytes", c_int64), ("data", c_void_p), ("owner", c_void_p))
+
+
+Allocate, Release = CFUNCTYPE(c_bool, c_void_p, POINTER(Block)), CFUNCTYPE(None, c_void_p, POINTER(Block))
+
+
+class Allocator(ctypes.Structure):
+    _fields_ = (("allocate", Allocate), ("release", Release), ("context", c_void_p))
 
 
 class TorchEntry(ctypes.Structure):
     _fields_ = (("function", c_void_p), ("binding", c_void_p))
 
 
-class _Call(ctypes.Structure):
+class Call(ctypes.Structure):
     _fields_ = (
-        ("values", POINTER(Value)),
+        ("values", c_void_p),
         ("stream", c_void_p),
-        ("gpu", c_int64),
+        ("device_index", c_int64),
         ("framework_threads", c_void_p * 4),
         ("thread_limit", c_int64),
         ("error", POINTER(c_char)),
+        ("allocator", Allocator),
     )
 
 
 class _Parameter(ctypes.Structure):
-    _fields_ = (("role", c_char), ("kind", c_char), ("bytes", c_uint8))
+    _fields_ = (("role", c_char), ("kind", c_char), ("bytes", c_uint8), ("flags", c_uint8))
 
 
 class _Kernel(ctypes.Structure):
     _fields_ = (
         ("count", c_int64),
-        ("parameters", POINTER(_Parameter)),
-        ("run", ctypes.CFUNCTYPE(ctypes.c_bool, c_void_p, POINTER(_Call))),
+        ("parameters", c_void_p),
+        ("run", CFUNCTYPE(c_bool, c_void_p, c_void_p)),
         ("xla_handler", c_void_p),
     )
 
@@ -62,32 +83,64 @@ class _Operator(ctypes.Structure):
         ("rule", c_char_p),
         ("file", c_char_p),
         ("line", c_int64),
-        ("on_gpu", c_int64),
+        ("device_type", c_int64),
         ("count", c_int64),
         ("kernels", POINTER(c_void_p)),
         ("torch", TorchEntry * 2),
         ("next", c_void_p),
+        ("torch_call", c_void_p),
     )
+
+
+class _Library(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("size", "needs", "parameter_size", "value_size", "call_size")),
+        *((name, c_uint64) for name in ("kernel_size", "operator_size", "torch_binding_size")),
+        ("operators", c_void_p),
+    )
+
+
+class Layout(NamedTuple):
+    """A library's version of the ABI, and the sizes of its structures."""
+
+    version: int
+    parameter: int
+    value: int
+    call: int
+    torch_binding: int
+
+
+FIRST_LAYOUT = Layout(1, 3, 40, 72, 56)
+
+
+@functools.cache
+def sized(structure: Any, size: int) -> Any:
+    """Returns a structure as a library has it: without the fields that it lacks, or with zeros for later ones."""
+    if size == ctypes.sizeof(structure):
+        return structure
+    fields = [field for field in structure._fields_ if getattr(structure, field[0]).offset < size]
+    fields.append(("later", c_char * max(0, size - ctypes.sizeof(structure))))
+    return type(structure.__name__, (ctypes.Structure,), {"_fields_": fields})
 
 
 class Kernel:
     """One C++ function."""
 
-    def __init__(self, address: int, device: str, place: str) -> None:
-        self.address, self.device, self.place = address, device, place
+    def __init__(self, address: int, device: str, place: str, layout: Layout) -> None:
+        self.address, self.device, self.place, self._layout = address, device, place, layout
         described = _Kernel.from_address(address)
-        parameters = described.parameters[: described.count]
-        self.roles = "".join(parameter.role.decode() for parameter in parameters)
-        self.dtypes = tuple(
-            "bool" if p.kind == b"b" else f"{_KINDS[p.kind]}{8 * p.bytes}" for p in parameters
-        )
+        listed = (sized(_Parameter, layout.parameter) * described.count).from_address(described.parameters)
+        self.roles = "".join(parameter.role.decode() for parameter in listed)
+        self.dtypes = tuple(_SIZELESS_KINDS.get(p.kind) or f"{_KINDS[p.kind]}{8 * p.bytes}" for p in listed)
+        self.flags = tuple(getattr(parameter, "flags", 0) for parameter in listed)
         self.xla_handler: int = described.xla_handler
         self._run = described.run
 
-    def run(self, values: Sequence[Value], threads: int, gpu: int = -1, stream: int | None = None) -> None:
+    def run(self, values: Any, **fields: Any) -> None:
+        """Runs the kernel on an array of values. `fields` are those of `Call`."""
         error = ctypes.create_string_buffer(ERROR_LENGTH)
-        call = _Call((Value * len(values))(*values), stream, gpu, thread_limit=threads, error=error)
-        if not self._run(self.address, call):
+        call = sized(Call, self._layout.call)(ctypes.addressof(values), error=error, **fields)
+        if not self._run(self.address, ctypes.addressof(call)):
             raise OpkilnError(error.value.decode(errors="replace"))
 
 
@@ -97,23 +150,29 @@ class Registration(NamedTuple):
     rule: str
     place: str
     kernels: list[Kernel]
+    layout: Layout
     torch_entries: Sequence[TorchEntry]
+    torch_call: int | None
 
 
-def registrations(entry: Any) -> Iterator[Registration]:
+def registrations(entry: Any, version: int) -> Iterator[Registration]:
     """Yields each registration that `entry`, the library's exported function, lists: the latest first."""
     entry.restype = c_void_p
-    address = entry()
+    address, layout = entry(), FIRST_LAYOUT
+    if version > 1:
+        library = _Library.from_address(address)
+        if library.needs:
+            raise LoadError("its operators use something that needs a newer opkiln. Upgrade opkiln.")
+        sizes = (library.parameter_size, library.value_size, library.call_size, library.torch_binding_size)
+        address, layout = library.operators, Layout(version, *sizes)
     while address:
         found = _Operator.from_address(address)
-        place, device = f"{os.fsdecode(found.file)}:{found.line}", "cuda" if found.on_gpu else "cpu"
-        kernels = [Kernel(kernel, device, place) for kernel in found.kernels[: found.count]]
-        yield Registration(found.rule.decode(errors="replace"), place, kernels, found.torch)
-        address = found.next
-
-
-def array_value(data: int, shape: Sequence[int]) -> Value:
-    return Value(data, (c_int64 * len(shape))(*shape), len(shape))
+        address, place = found.next, f"{os.fsdecode(found.file)}:{found.line}"
+        # The first ABI said only whether the device is a GPU. One that opkiln does not know gets no arrays.
+        if device := DEVICES.get(found.device_type + (version == 1)):
+            kernels = [Kernel(kernel, device, place, layout) for kernel in found.kernels[: found.count]]
+            rule, torch_call = found.rule.decode(errors="replace"), found.torch_call if version > 1 else None
+            yield Registration(rule, place, kernels, layout, found.torch, torch_call)
 
 
 def scalar_bits(scalar: float) -> int:
@@ -125,3 +184,11 @@ def scalar_bits(scalar: float) -> int:
 
 def scalar_from(bits: int, kind: type) -> Any:
     return struct.unpack("d", struct.pack("q", bits))[0] if kind is float else kind(bits)
+
+
+def words_of(value: str | Sequence[float]) -> list[int]:
+    """Returns the words that carry a list of numbers, or a string with its closing zero."""
+    if not isinstance(value, str):
+        return list(map(scalar_bits, value))
+    text = value.encode()
+    return memoryview(text + bytes(8 - len(text) % 8)).cast("q").tolist()

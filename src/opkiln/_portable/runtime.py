@@ -20,17 +20,22 @@ def claims(library: Library) -> Collection[str]:
 
 
 def open_library(library: Library, context: LoadContext) -> Opened:
-    entries, entry = library.record["contents"]["entries"], f"{ENTRY_PREFIX}{ABI_VERSION}"
-    if entry not in entries:
+    entries = library.record["contents"]["entries"]
+    known = [version for version in range(1, ABI_VERSION + 1) if f"{ENTRY_PREFIX}{version}" in entries]
+    if not known:
         raise LoadError(
             f"it describes its operators by {entries[0]}, which needs a newer opkiln. Upgrade opkiln."
             if entries
-            else f"it does not export {entry}. Include <opkiln/op.h>, and let no version script hide that symbol."
+            else f"it does not export {ENTRY_PREFIX}{ABI_VERSION}. Include <opkiln/op.h>, "
+            "and let no version script hide that symbol."
         )
+    if len(known) > 1:
+        raise LoadError(
+            "it has objects that were compiled with two versions of <opkiln/op.h>. Rebuild them all."
+        )
+    entry = _platform.loader().open_library(library.path)[f"{ENTRY_PREFIX}{known[0]}"]
     operators = {}
-    for name, schema in read_schemas(
-        list(abi.registrations(_platform.loader().open_library(library.path)[entry]))
-    ).items():
+    for name, schema in read_schemas(list(abi.registrations(entry, known[0]))).items():
         try:
             operators[name] = Operator(schema, library, bindings)
         except RuleError as error:
@@ -47,7 +52,7 @@ def open_library(library: Library, context: LoadContext) -> Opened:
                 operator.shapes.require_complete()
             except RuleError as error:
                 raise pointing_at(operator.schema.first, error) from None
-        bindings.publish(request, operators.values())
+        bindings.publish(request, list(operators.values()))
 
     hint = 'Register it with OPKILN_OP("name(x[n]) -> y[n]", kernel).'
     return Opened(operators, lambda name: operators[name].function, hint, activate=activate)

@@ -1,210 +1,167 @@
-"""An operator's rule together with the C++ signatures of its kernels, and the checks of a call against them."""
+"""An operator's rule together with the C++ signatures of its kernels: what a call takes, and what it returns."""
 
 from __future__ import annotations
 
-import functools
-import math
-import numbers
-import sys
-from collections.abc import Mapping, Sequence
-from types import EllipsisType
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from opkiln._base.errors import LoadError, OpkilnError
-from opkiln._base.namedtuple import NamedTuple
-from opkiln._portable import notation
-from opkiln._portable.abi import IN_OUT, OUT, SCALAR, Kernel, Registration
-from opkiln._portable.notation import Argument, Rule, RuleError, Size
-
-_TYPES = {"i": "In<T>", "o": "Out<T>", "m": "InOut<T>", "s": "a scalar"}
-# The greatest double that does not round to infinity as a float.
-_FLOAT_LIMIT = math.nextafter(2.0**128 - 2.0**103, 0)
-_EXPECTED = {bool: "a bool", int: "an integer", float: "a real number"}
-
-
-class Parameter(NamedTuple):
-    position: int
-    name: str
-    role: str
-    sizes: tuple[Size | EllipsisType, ...] | None
-    text: str
-    column: int
-    default: Any
-    kind: type
-    """For a scalar: bool, int or float."""
-    bounds: tuple[float, float]
-    """For a scalar: what every kernel's type can hold, and torch's too."""
+from opkiln._base.errors import LoadError
+from opkiln._portable import abi, notation
+from opkiln._portable.kernels import Kernels, Place
+from opkiln._portable.notation import Rule, RuleError
+from opkiln._portable.parameters import Parameter, check_signature
 
 
 class Schema:
-    def __init__(self, rule: Rule, registrations: Sequence[Registration]) -> None:
+    """A call's *arguments* are a value for each input, and then for each option.
+
+    Its *results* are an array for each output but the scratch. In a padded call, one with a `<=` is at its
+    full length, and is followed by its count.
+    """
+
+    def __init__(self, rule: Rule, registrations: Sequence[abi.Registration]) -> None:
         """Pairs the rule's arguments with the kernels' parameters. Raises RuleError if they do not agree."""
         self.name, self.first = rule.name, registrations[0]
-        self.kernels = [kernel for found in registrations for kernel in found.kernels]
-        roles = self.kernels[0].roles
-        changed = {a.name for a, role in zip(rule.inputs, roles, strict=False) if role == IN_OUT}
+        kernels = [kernel for found in registrations for kernel in found.kernels]
+        changed = {
+            a.name for a, role in zip(rule.inputs, kernels[0].roles, strict=False) if role == abi.IN_OUT
+        }
         arguments = [*rule.inputs, *(output for output in rule.outputs if output.name not in changed)]
-        for kernel in self.kernels:
-            _check_signature(arguments, len(rule.inputs), kernel, self.kernels[0])
-        self.parameters = [_parameter(*pair, self.kernels) for pair in enumerate(arguments)]
+        for kernel in kernels:
+            check_signature(arguments, len(rule.inputs), kernel, kernels[0])
+        self.parameters = [Parameter(rule.name, *pair, kernels) for pair in enumerate(arguments)]
         self.inputs = self.parameters[: len(rule.inputs)]
         self.outputs = self.parameters[len(rule.inputs) :]
-        self.arrays = [parameter for parameter in self.inputs if parameter.role != SCALAR]
-        self.scalars = [parameter for parameter in self.inputs if parameter.role == SCALAR]
-        self.changed = [parameter for parameter in self.inputs if parameter.role == IN_OUT]
+        self.arrays = [parameter for parameter in self.inputs if parameter.role != abi.SCALAR]
+        self.scalars = [parameter for parameter in self.inputs if parameter.role == abi.SCALAR]
+        self.changed = [parameter for parameter in self.inputs if parameter.role == abi.IN_OUT]
+        self.results = [parameter for parameter in self.outputs if parameter.role != abi.SCRATCH]
+        self.bounded = [parameter for parameter in self.outputs if parameter.bounded_axis is not None]
+        self.certain = [p for p in self.arrays if not p.is_list and not p.is_optional]
+        """The inputs that are an array in every call."""
+        self.kernels = Kernels(kernels, self.parameters)
+        self.options = ["out_dtype"] * bool(self.kernels.chosen_output) + ["device"] * (not self.certain)
         self.unsigned = tuple(
-            p.position for p in self.scalars if any(k.dtypes[p.position] == "uint64" for k in self.kernels)
+            p.position for p in self.scalars if any(k.dtypes[p.position] == "uint64" for k in kernels)
         )
         """The positions of the scalars that may be 2**63 or more."""
+        self._check_names(rule)
         by_name, listed = {p.name: p for p in self.parameters}, [output.name for output in rule.outputs]
         # The InOut arrays that the rule does not list, then what it lists.
-        results = [*(p for p in self.changed if p.name not in listed), *map(by_name.__getitem__, listed)]
-        self._check_names(rule)
-        # Plain values, for the methods that torch.compile traces.
+        returned = [*(p for p in self.changed if p.name not in listed), *map(by_name.__getitem__, listed)]
+        self.public = [parameter for parameter in returned if parameter.role in (abi.IN_OUT, abi.OUT)]
+        self._defaults = [(p.name, p.defaults) for p in self.inputs] + [(o, (None,)) for o in self.options]
         self._heading = f"{self.name}({', '.join(parameter.text for parameter in self.inputs)})"
-        self._defaults = [(parameter.name, parameter.default) for parameter in self.inputs]
-        self._returned = [parameter.position for parameter in results]
-        self._by_dtypes: dict[tuple[str, ...], dict[str, Kernel]] = {}
-        for kernel in self.kernels:
-            self._add(kernel)
-
-    def refuse(self, parameter: Parameter, problem: str) -> NoReturn:
-        kind = "output" if parameter.role == OUT else "argument"
-        raise OpkilnError(f"{self.name}: {kind} '{parameter.name}' {problem}")
+        self._returned = [self._indices_of_returned(padded) for padded in (False, True)]
 
     def bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
-        """Returns one value for each input, with defaults filled in. Raises TypeError for a wrong call."""
+        """Returns a call's arguments, with defaults filled in. Raises TypeError for a wrong call."""
+        if len(arguments) > len(self.inputs):
+            raise TypeError(f"{self._heading} takes {len(self.inputs)} argument(s), not {len(arguments)}")
+        return self.filled(arguments, named)
+
+    def filled(self, arguments: Sequence[Any], named: Mapping[str, Any] = {}) -> tuple[Any, ...]:
+        """Does what `bind` does, and takes the options by position too."""
         rest = self._defaults[len(arguments) :]
         for name in named:
             if name not in dict(rest):
                 raise TypeError(f"{self._heading} got an unexpected {name!r}")
-        for name, default in rest:
-            if name not in named and default is None:
+        for name, defaults in rest:
+            if name not in named and not defaults:
                 raise TypeError(f"{self._heading} lacks its argument {name!r}")
-        if len(arguments) > len(self._defaults):
-            raise TypeError(f"{self._heading} takes {len(self._defaults)} argument(s), not {len(arguments)}")
-        return (*arguments, *[named.get(name, default) for name, default in rest])
+        return (*arguments, *[named[name] if name in named else defaults[0] for name, defaults in rest])
 
-    def scalar(self, parameter: Parameter, value: object) -> Any:
-        """Returns `value` as exactly a bool, an int or a float."""
-        kind = parameter.kind
-        if type(value) is not kind:
-            plain: Any = (
-                value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
-            )
-            wanted = {bool: bool, int: numbers.Integral, float: numbers.Real}[kind]
-            if not isinstance(plain, wanted):
-                self.refuse(parameter, f"must be {_EXPECTED[kind]}, not {type(plain).__name__}.")
-            if kind is float and type(plain) is not float and _overflows(plain, sys.float_info.max):
-                self.refuse(parameter, "is too large for a double. Pass a smaller number, or infinity.")
-            value = kind(plain)
-        return value
+    def option(self, name: str, arguments: Sequence[Any]) -> Any:
+        return arguments[len(self.inputs) + self.options.index(name)] if name in self.options else None
 
-    def require_fit(self, kernel: Kernel, inputs: Sequence[Any]) -> None:
-        """Checks the scalars among the inputs against the kernel's types. A symbol passes."""
+    def places_in(self, arguments: Sequence[Any]) -> list[Place]:
+        """Returns where each input array of a call is. Lists are laid end to end, and None is left out."""
+        places: list[Place] = []
+        for parameter in self.arrays:
+            value = arguments[parameter.position]
+            if parameter.is_list:
+                places += [(parameter, item) for item in range(len(parameter.items(value)))]
+            elif value is not None or not parameter.is_optional:
+                places.append((parameter, None))
+        return places
+
+    def arrays_in(self, arguments: Sequence[Any], among: Sequence[Parameter] | None = None) -> list[Any]:
+        """Returns the input arrays of a call, in the order of `places_in`."""
+        arrays: list[Any] = []
+        for parameter in self.arrays if among is None else among:
+            value = arguments[parameter.position]
+            if parameter.is_list:
+                arrays += parameter.items(value)
+            elif value is not None or not parameter.is_optional:
+                arrays.append(value)
+        return arrays
+
+    def with_arrays(self, arguments: Sequence[Any], arrays: Iterable[Any]) -> list[Any]:
+        """Returns the arguments with other values in the places of their arrays."""
+        replaced, others = list(arguments), iter(arrays)
+        for parameter in self.arrays:
+            value = arguments[parameter.position]
+            if parameter.is_list:
+                replaced[parameter.position] = [next(others) for _ in value]
+            elif value is not None or not parameter.is_optional:
+                replaced[parameter.position] = next(others)
+        return replaced
+
+    def with_plain_scalars(self, arguments: Sequence[Any]) -> list[Any]:
+        plain = list(arguments)
         for parameter in self.scalars:
-            value, dtype = inputs[parameter.position], kernel.dtypes[parameter.position]
-            is_number = type(value) in (int, float)
-            if is_number and not _holds(dtype, value):
-                ends = (f"{n:.7g}" if type(n) is float else str(n) for n in _bounds_of(dtype))
-                shown = value if type(value) is float or abs(value) < 2**128 else "over 128 bits long"
-                self.refuse(parameter, f"is {shown}, but its C++ type holds only {' to '.join(ends)}.")
+            plain[parameter.position] = parameter.plain(arguments[parameter.position])
+        return plain
 
-    def refuse_derivative(self, parameter: Parameter) -> NoReturn:
-        self.refuse(
-            parameter,
-            "is a tensor that may be differentiated, but a scalar has no derivative. Pass a number, "
-            f"or make it an array: In<T> in C++ and {parameter.name}[] in the rule.",
-        )
+    def require_fit(self, kernel: abi.Kernel, arguments: Sequence[Any]) -> None:
+        """Checks the scalars against the kernel's types."""
+        for parameter in self.scalars:
+            parameter.require_fit(kernel.dtypes[parameter.position], arguments[parameter.position])
 
-    def kernels_for(self, dtypes: Sequence[str]) -> Mapping[str, Kernel]:
-        """Returns, by device, the kernels whose input arrays have these dtypes. Raises if there is none."""
-        if found := self._by_dtypes.get(tuple(dtypes)):
-            return found
-        fitting = list(self._by_dtypes)
-        for index, (parameter, dtype) in enumerate(zip(self.arrays, dtypes, strict=True)):
-            offered = list(dict.fromkeys(known[index] for known in fitting))
-            if dtype not in offered:
-                first = f", when {self.arrays[0].name!r} is {dtypes[0]}" if index else ""
-                self.refuse(
-                    parameter,
-                    f"is {dtype}, but must be {' or '.join(offered)}{first}. "
-                    "Convert it, or add a kernel to OPKILN_OP.",
-                )
-            fitting = [known for known in fitting if known[index] == dtype]
-        raise AssertionError(dtypes)
+    def result_indices(self, padded: bool) -> list[tuple[Parameter, int, bool]]:
+        """Returns each output but the scratch, its index among the results, and whether its count follows."""
+        found, index = [], 0
+        for parameter in self.results:
+            is_counted = padded and parameter.bounded_axis is not None
+            found.append((parameter, index, is_counted))
+            index += 1 + is_counted
+        return found
 
-    def kernel_for(self, dtypes: Sequence[str], devices: Sequence[str]) -> Kernel:
-        """Returns the kernel for input arrays of these dtypes and devices, such as "cpu" or "cuda:0"."""
-        self.require_one_device(devices)
-        kernels, kind = self.kernels_for(dtypes), devices[0].partition(":")[0]
-        if kind not in kernels:
-            advice = ", or add one in a .cu file" if kind == "cuda" else ""
-            self.refuse(
-                self.arrays[0],
-                f"is on {devices[0]}, but for {dtypes[0]} there is only a kernel for {' and '.join(kernels)}. "
-                f"Move it{advice}.",
-            )
-        return kernels[kind]
+    def returned(self, arguments: Sequence[Any], results: Sequence[Any], padded: bool = False) -> Any:
+        """Picks what a call returns."""
+        values = (*arguments, *results)
+        picked = tuple([values[index] for index in self._returned[padded]])
+        return picked if len(picked) > 1 else picked[0] if picked else None
 
-    def require_one_device(self, devices: Sequence[str]) -> None:
-        for parameter, device in zip(self.arrays, devices, strict=True):
-            if device != devices[0]:
-                self.refuse(
-                    parameter, f"is on {device}, but {self.arrays[0].name!r} is on {devices[0]}. Move one."
-                )
-
-    def in_order(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
-        """Merges the arrays and the scalars into one list, in the order of the inputs."""
-        given = dict(zip((*self.arrays, *self.scalars), (*arrays, *scalars), strict=True))
-        return [given[parameter] for parameter in self.inputs]
-
-    def returned(self, values: Sequence[Any]) -> Any:
-        """Picks what a call returns, given a value for each parameter."""
-        results = tuple([values[position] for position in self._returned])
-        return results if len(results) > 1 else results[0] if results else None
-
-    def _add(self, kernel: Kernel) -> None:
-        dtypes = tuple(kernel.dtypes[parameter.position] for parameter in self.arrays)
-        siblings = self._by_dtypes.setdefault(dtypes, {})
-        if other := siblings.get(kernel.device):
-            places = " and ".join(dict.fromkeys((other.place, kernel.place)))
-            raise RuleError(
-                f"two kernels take {', '.join(dtypes)} on {kernel.device}, at {places}. Keep one."
-            )
-        for other in siblings.values():
-            if any(kernel.dtypes[p.position] != other.dtypes[p.position] for p in self.outputs):
-                raise RuleError(
-                    f"the kernels at {other.place} and {kernel.place} give different dtypes for the same inputs. "
-                    "Make them agree."
-                )
-        siblings[kernel.device] = kernel
+    def _indices_of_returned(self, padded: bool) -> list[int]:
+        start = len(self._defaults)
+        spans = {p: range(start + at, start + at + 1 + more) for p, at, more in self.result_indices(padded)}
+        return [index for parameter in self.public for index in spans.get(parameter, [parameter.position])]
 
     def _check_names(self, rule: Rule) -> None:
-        if not self.arrays:
-            raise RuleError(
-                "an operator needs an array as input, which tells it framework and device. Add one."
-            )
         inputs = {parameter.name: parameter for parameter in self.inputs}
         for output in (output for output in rule.outputs if output.name in inputs):
-            if inputs[output.name].role != IN_OUT or output.sizes not in (None, inputs[output.name].sizes):
+            same = inputs[output.name]
+            if (
+                same.role != abi.IN_OUT
+                or output.sizes not in (None, same.sizes)
+                or output.bounded_axis is not None
+            ):
                 raise RuleError(
                     f"{output.name!r} is an input too. Rename it, or make it an InOut<T> of one shape.",
                     output.column,
                 )
-        taken = {p.name for p in self.parameters if p.role != SCALAR or p.kind is not int}
-        for parameter in self.parameters:
-            for name in (name for size in parameter.sizes or () for name in notation.names_in(size)):
-                if name in taken:
-                    raise RuleError(
-                        f"{name!r} is no integer, so it cannot be a size. Rename one.", parameter.column
-                    )
+        for option in (option for option in self.options if option in inputs):
+            raise RuleError(f"a call chooses with {option}=, so no input may have that name. Rename it.")
+        if not self.inputs and not self.results:
+            raise RuleError("an operator needs an input, or an output that is no Scratch<T>. Add one.")
 
 
-def read_schemas(registrations: Sequence[Registration]) -> dict[str, Schema]:
+def read_schemas(registrations: Sequence[abi.Registration]) -> dict[str, Schema]:
     """Returns the schema of each operator, by name. Raises LoadError at the registration that is wrong."""
-    by_name: dict[str, tuple[Rule, list[Registration]]] = {}
-    for found in sorted(registrations, key=lambda found: (found.kernels[0].device, found.place)):
+    by_name: dict[str, tuple[Rule, list[abi.Registration]]] = {}
+    # Within a file, by line: the order of kernels decides an output's default dtype.
+    for found in sorted(registrations, key=_in_order):
         try:
             rule = notation.parse(notation.on_one_line(found.rule))
             first, group = by_name.setdefault(rule.name, (rule, []))
@@ -225,72 +182,11 @@ def read_schemas(registrations: Sequence[Registration]) -> dict[str, Schema]:
     return schemas
 
 
-def pointing_at(found: Registration, error: RuleError) -> LoadError:
-    rule = notation.on_one_line(found.rule)
+def pointing_at(found: abi.Registration, error: RuleError) -> LoadError:
+    rule = notation.on_one_line(found.rule)[: notation.MOST_CHARACTERS]
     return LoadError(f"{found.place}: in OPKILN_OP, {error}\n  {rule}\n  {' ' * error.column}^")
 
 
-def _check_signature(arguments: Sequence[Argument], inputs: int, kernel: Kernel, first: Kernel) -> None:
-    shown = f"({', '.join(map(_shown, kernel.roles, kernel.dtypes))})"
-    if len(arguments) != len(kernel.roles):
-        raise RuleError(
-            f"the rule has {inputs} input(s) and {len(arguments) - inputs} output(s), but the kernel takes "
-            f"{len(kernel.roles)} parameter(s): {shown}. Give it one for each, in the same order."
-        )
-    for index, (argument, role) in enumerate(zip(arguments, kernel.roles, strict=True)):
-        kind, problem = _kind_of(kernel.dtypes[index]), None
-        if (role == OUT) != (index >= inputs):
-            problem = (
-                "is an output, and so needs Out<T>" if role != OUT else "is an input, and outputs come last"
-            )
-        elif role == SCALAR and argument.sizes is not None:
-            problem = "has a shape, and so needs In<T> or InOut<T>"
-        elif argument.default is not None and (
-            role != SCALAR or not _holds(kernel.dtypes[index], argument.default)
-        ):
-            problem = f"has the default {argument.default}"
-        elif role != first.roles[index] or (role == SCALAR and kind is not _kind_of(first.dtypes[index])):
-            problem = f"is {_shown(first.roles[index], first.dtypes[index])} in the first kernel"
-        if problem:
-            raise RuleError(
-                f"{argument.name!r} {problem}, but parameter {index + 1} of the kernel {shown} is {_TYPES[role]}. "
-                "Make them agree.",
-                argument.column,
-            )
-
-
-def _parameter(index: int, argument: Argument, kernels: Sequence[Kernel]) -> Parameter:
-    kind = _kind_of(kernels[0].dtypes[index])
-    lows, highs = zip(*(_bounds_of(kernel.dtypes[index]) for kernel in kernels), strict=True)
-    default = None if argument.default is None else kind(argument.default)
-    name, sizes, _, text, column = argument
-    bounds = (max(lows), min(*highs, 2**63 - 1 if kind is int else math.inf))
-    return Parameter(index, name, kernels[0].roles[index], sizes, text, column, default, kind, bounds)
-
-
-def _shown(role: str, dtype: str) -> str:
-    return dtype if role == SCALAR else _TYPES[role].replace("<T>", f"<{dtype}>")
-
-
-def _kind_of(dtype: str) -> type:
-    return bool if dtype == "bool" else int if "int" in dtype else float
-
-
-@functools.cache
-def _bounds_of(dtype: str) -> tuple[float, float]:
-    if _kind_of(dtype) is float:
-        limit = _FLOAT_LIMIT if dtype == "float32" else math.inf
-        return -limit, limit
-    bits = int(dtype.partition("int")[2] or 64)
-    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-def _overflows(value: Any, limit: float) -> bool:
-    return bool(limit < abs(value) < math.inf)
-
-
-def _holds(dtype: str, value: float) -> bool:
-    low, high = _bounds_of(dtype)
-    if _kind_of(dtype) is float:
-        return not isinstance(value, bool) and not _overflows(value, high)
-    return type(value) is _kind_of(dtype) and low <= value <= high
+def _in_order(found: abi.Registration) -> tuple[str, str, int]:
+    file, _, line = found.place.rpartition(":")
+    return found.kernels[0].device, file, int(line)

@@ -11,13 +11,16 @@ from opkiln._base.errors import UnavailableError
 
 NAMES = {
     "after_autograd_keys": "_C._after_autograd_keyset",
+    "after_view_keys": "_C._after_ADInplaceOrView_keyset",
     "all_operator_names": "_C._dispatch_get_all_op_names",
     "allow_single_level_functions": "_C._functorch.set_single_level_autograd_function_allowed",
     "any_requires_grad": "_C._any_requires_grad",
     "are_single_level_functions_allowed": "_C._functorch.get_single_level_autograd_function_allowed",
     "are_transforms_active": "_C._are_functorch_transforms_active",
     "below_autograd": "_C._AutoDispatchBelowAutograd",
+    "below_views": "_C._AutoDispatchBelowADInplaceOrView",
     "check": "_check",
+    "destroy_library": "library.Library._destroy",
     "dispatch_library": "_C._dispatch_library",
     "increment_version": "_C._increment_version",
     "register_fake": "library.Library._register_fake",

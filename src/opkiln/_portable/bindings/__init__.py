@@ -4,32 +4,55 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from opkiln._portable.operators import Operator
+from opkiln._base.errors import OpkilnError
+from opkiln._portable.bindings import latest
+from opkiln._portable.operators import Bound, Operator
+from opkiln._portable.schema import Schema
 from opkiln._spec.request import Request
 
 # Each has a module of its name here. NumPy is last, since JAX takes its arrays among its own.
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "paddle": "Tensor", "numpy": "ndarray"}
+_DEVICE_PACKAGES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "paddle": "paddle"}
 
 
-def framework_of(arrays: Sequence[Any]) -> str | None:
+def framework_of(schema: Schema, arguments: Sequence[Any]) -> str:
+    """Returns the framework of a call's arrays, or else of its device."""
+    if not (arrays := schema.arrays_in(arguments)):
+        return _framework_of_device(schema, schema.option("device", arguments))
     for name, type_name in _ARRAY_TYPES.items():
         kind = getattr(sys.modules.get(name), type_name, ())
         if any(isinstance(array, kind) for array in arrays):
             return name
-    return "numpy" if "numpy" in sys.modules and hasattr(arrays[0], "__array_interface__") else None
+    if "numpy" in sys.modules and hasattr(arrays[0], "__array_interface__"):
+        return "numpy"
+    (parameter, item), found = schema.places_in(arguments)[0], type(arrays[0]).__name__
+    static = " Paddle's static graphs cannot call it." if found == "Value" else ""
+    parameter.refuse(f"must be an array of torch, JAX, Paddle or NumPy, not {found}.{static}", item)
 
 
-def bind(operator: Operator, framework: str) -> Callable[..., Any]:
-    function: Callable[..., Any] = importlib.import_module(f"{__name__}.{framework}").bind(operator)
+def bind(operator: Operator, framework: str) -> Bound:
+    function: Bound = importlib.import_module(f"{__name__}.{framework}").bind(operator)
     return function
 
 
-def publish(request: Request, operators: Iterable[Operator]) -> None:
+def publish(request: Request, operators: Sequence[Operator]) -> None:
     """Gives the operators their names in the frameworks that look operators up by name."""
     if "torch" in sys.modules:
         from opkiln._portable.bindings.torch import names
 
         names.publish(request, operators)
+    latest.note(request, operators)
+
+
+def _framework_of_device(schema: Schema, device: Any) -> str:
+    if device is None or device == "cpu":
+        return "numpy"
+    if framework := _DEVICE_PACKAGES.get(type(device).__module__.partition(".")[0]):
+        return framework
+    raise OpkilnError(
+        f"{schema.name}: argument 'device' is {device!r}, which names no framework. Pass a torch.device, one of "
+        'jax.devices(), a place of Paddle, or "cpu" for NumPy.'
+    )

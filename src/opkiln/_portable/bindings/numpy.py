@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opkiln._portable import abi
 from opkiln._portable.bindings import direct
-from opkiln._portable.operators import Operator
-from opkiln._portable.schema import Parameter, Schema
+from opkiln._portable.operators import Bound, Operator
+from opkiln._portable.parameters import Parameter
 
 
-def bind(operator: Operator) -> Callable[..., Any]:
-    arrays = _Arrays()
-    return lambda *arguments: operator.schema.returned(direct.run(operator, arrays, arguments))
+def bind(operator: Operator) -> Bound:
+    returned = operator.schema.returned
+    return lambda arguments, padded: returned(
+        arguments, direct.run(operator, _ARRAYS, arguments, padded), padded
+    )
 
 
 class _Arrays:
-    def accept(self, schema: Schema, parameter: Parameter, value: Any) -> Any:
+    def accept(self, parameter: Parameter, item: int | None, value: Any) -> Any:
         if not isinstance(value, np.ndarray | np.generic):
-            schema.refuse(parameter, f"must be a NumPy array like the others, not {type(value).__name__}.")
+            parameter.refuse(f"must be a NumPy array like the others, not {type(value).__name__}.", item)
         if hasattr(value, "filled"):
-            schema.refuse(parameter, "has a mask, which a kernel would not see. Pass its filled().")
+            parameter.refuse("has a mask, which a kernel would not see. Pass its filled().", item)
         if parameter.role == abi.IN_OUT and (isinstance(value, np.generic) or not value.flags.writeable):
-            schema.refuse(parameter, "is read-only, but the operator changes it. Pass a copy.")
+            parameter.refuse("is read-only, but the operator changes it. Pass a copy.", item)
         return np.asanyarray(value)
 
     def dtype(self, array: Any) -> str:
         return _name_of(array.dtype)
 
+    def can_hold(self, dtype: str) -> bool:
+        if dtype not in np.sctypeDict:
+            with contextlib.suppress(ImportError):
+                import ml_dtypes  # noqa: F401  # it teaches NumPy bfloat16 and the floats of 8 bits
+        return dtype in np.sctypeDict
+
     def device(self, array: Any) -> str:
         return "cpu"
+
+    def device_name(self, device: Any) -> str:
+        return str(device)
 
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
@@ -41,23 +53,27 @@ class _Arrays:
     def strides(self, array: Any) -> Sequence[int]:
         return tuple(array.strides)
 
-    def is_dense(self, array: Any) -> bool:
-        return bool(array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative)
+    def is_usable(self, array: Any, strided: bool) -> bool:
+        is_regular = array.flags.c_contiguous or (
+            strided and not any(n % array.itemsize for n in array.strides)
+        )
+        return bool(is_regular and array.flags.aligned and array.dtype.isnative)
 
     def dense_copy(self, array: Any) -> Any:
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
-    def empty(self, shape: Sequence[int], dtype: str, beside: Any) -> Any:
-        if dtype == "bfloat16":
-            import ml_dtypes  # noqa: F401  # it teaches NumPy that name
+    def empty(self, shape: Sequence[int], dtype: str, device: str) -> Any:
         return np.empty(shape, dtype)
 
     def changed(self, array: Any, content: Any) -> None:
         if content is not array:
             array[...] = content
 
-    def stream(self, array: Any) -> None:
+    def stream(self, device: str) -> None:
         return None
+
+
+_ARRAYS = _Arrays()
 
 
 @functools.cache

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
 from opkiln._base.namedtuple import NamedTuple
-from opkiln._portable.schema import Schema
+from opkiln._portable import abi
+from opkiln._portable.kernels import Place, name_of
 
 _Term = tuple[int, int]
 """A step in bytes, and the most times that it may be taken."""
@@ -22,19 +22,39 @@ class Layout(NamedTuple):
     itemsize: int
 
 
-def require_separate(schema: Schema, layouts: Sequence[Layout]) -> None:
-    """Raises if elements of the InOut arrays, one layout each, share memory: a write would replace another."""
-    filled = [pair for pair in zip(schema.changed, layouts, strict=True) if 0 not in pair[1].shape]
-    for parameter, layout in filled:
-        if overlaps_itself(layout):
-            schema.refuse(
-                parameter, "has elements that share memory, but the operator changes it. Pass a copy."
-            )
-    for (first, one), (second, other) in itertools.combinations(filled, 2):
-        if overlap(one, other):
-            schema.refuse(
-                second, f"shares memory with {first.name!r}, but the operator changes both. Pass a copy."
-            )
+def inputs_to_copy(places: Sequence[Place], layouts: Sequence[Layout]) -> set[int]:
+    """Returns the indices of the In arrays that a kernel would change through an InOut.
+
+    Raises if elements of the InOut arrays share memory: one write would replace another.
+    """
+    is_changed = [parameter.role == abi.IN_OUT for parameter, _ in places]
+    starts = sorted((_lowest(layout), index) for index, layout in enumerate(layouts) if 0 not in layout.shape)
+    shared: set[int] = set()
+    # The end and the index of each array that starts before this one, and may reach it.
+    changed: list[tuple[int, int]] = []
+    read: list[tuple[int, int]] = []
+    for start, index in starts:
+        layout, (parameter, item) = layouts[index], places[index]
+        changed = [each for each in changed if each[0] > start]
+        met = [other for _, other in changed if overlap(layouts[other], layout)]
+        if is_changed[index]:
+            if overlaps_itself(layout):
+                parameter.refuse(
+                    "has elements that share memory, but the operator changes it. Pass a copy.", item
+                )
+            if met:
+                first, (parameter, item) = (places[at] for at in sorted((met[0], index)))
+                parameter.refuse(
+                    f"shares memory with {name_of(first)}, but the operator changes both. Pass a copy.", item
+                )
+            read = [each for each in read if each[0] > start and each[1] not in shared]
+            shared.update(other for _, other in read if overlap(layouts[other], layout))
+        elif met:
+            shared.add(index)
+        (changed if is_changed[index] else read).append(
+            (start + _span(_terms(layout)) + layout.itemsize, index)
+        )
+    return shared
 
 
 def overlaps_itself(layout: Layout) -> bool:

@@ -2,106 +2,130 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 
 from opkiln._base.errors import OpkilnError
 from opkiln._portable.bindings import direct
-from opkiln._portable.operators import Operator
-from opkiln._portable.schema import Parameter, Schema
+from opkiln._portable.gradients import gradients, refuse_gradient
+from opkiln._portable.operators import Bound, Operator
+from opkiln._portable.parameters import Parameter
 
 
 class _Differentiable(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, operator: Operator, spent: list[bool], *arguments: Any) -> Any:
-        schema, values = operator.schema, direct.run(operator, _Arrays(), arguments)
-        saved = [values[p.position] for p in (*schema.arrays, *schema.outputs)]
-        context.save_for_backward(*saved)
-        context.operator, context.spent = operator, spent
-        context.scalars = [values[p.position] for p in schema.scalars]
-        context.versions = [tensor.inplace_version for tensor in saved]
-        context.wanted = [not values[p.position].stop_gradient for p in schema.arrays]
-        return schema.returned(values)
+    def forward(context: Any, call: _Call, *arrays: Any) -> Any:
+        arguments = call.operator.schema.with_arrays(call.arguments, arrays)
+        results = direct.run(call.operator, _ARRAYS, arguments, call.padded)
+        context.set_materialize_grads(False)
+        context.save_for_backward(*arrays, *results)
+        context.call, context.wanted = call, [not array.stop_gradient for array in arrays]
+        context.versions = [tensor.inplace_version for tensor in (*arrays, *results)]
+        return tuple(results)
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> Any:
-        schema, saved = context.operator.schema, context.saved_tensor()
-        context.spent.append(not paddle.is_grad_enabled())
+        call, saved = context.call, context.saved_tensor()
+        schema, count = call.operator.schema, len(context.wanted)
+        call.is_spent = not paddle.is_grad_enabled()
+        outputs = [
+            (p, None)
+            for p, _, is_counted in schema.result_indices(call.padded)
+            for _ in range(1 + is_counted)
+        ]
         # Paddle checks this only for its own operators.
-        for p, tensor, version in zip(
-            (*schema.arrays, *schema.outputs), saved, context.versions, strict=True
+        for (parameter, item), tensor, version in zip(
+            (*schema.places_in(call.arguments), *outputs), saved, context.versions, strict=True
         ):
             if tensor.inplace_version != version:
-                schema.refuse(
-                    p, "was changed by an inplace operation, and the gradient needs it. Change a clone."
+                parameter.refuse(
+                    "was changed by an inplace operation, and the gradient needs it. Change a clone.", item
                 )
-        arrays, outputs = saved[: len(schema.arrays)], saved[len(schema.arrays) :]
-        filled = [paddle.zeros_like(y) if g is None else g for g, y in zip(grads, outputs, strict=True)]
-        found = context.operator.gradients(filled, outputs, schema.in_order(arrays, context.scalars))
+        arguments = schema.with_arrays(call.arguments, saved)
+        found = gradients(schema, call.operator.vjp, paddle, arguments, saved[count:], grads, call.padded)
         # Paddle insists on a gradient exactly where it wants one.
         return tuple(
             (paddle.zeros_like(array) if gradient is None else gradient) if wanted else None
-            for array, gradient, wanted in zip(arrays, found, context.wanted, strict=True)
+            for array, gradient, wanted in zip(saved[:count], found, context.wanted, strict=True)
         )
 
 
-def bind(operator: Operator) -> Callable[..., Any]:
-    schema = operator.schema
+class _Call:
+    """What the backward pass needs of a call, besides its arrays."""
 
-    def call(*arguments: Any) -> Any:
-        for parameter in schema.scalars:
-            if not getattr(arguments[parameter.position], "stop_gradient", True) and paddle.is_grad_enabled():
-                schema.refuse_derivative(parameter)
-        is_wanted = any(not getattr(arguments[p.position], "stop_gradient", True) for p in schema.arrays)
-        if is_wanted and paddle.is_grad_enabled() and (schema.outputs or schema.changed):
-            return _call_with_gradient(operator, arguments)
-        return schema.returned(direct.run(operator, _Arrays(), arguments))
+    def __init__(self, operator: Operator, arguments: Sequence[Any], padded: bool) -> None:
+        schema = operator.schema
+        self.operator, self.padded, self.is_spent = operator, padded, False
+        self.arguments = schema.with_arrays(schema.with_plain_scalars(arguments), itertools.repeat(...))
 
-    return call
-
-
-def _call_with_gradient(operator: Operator, arguments: Sequence[Any]) -> Any:
-    schema, spent = operator.schema, list[bool]()
-    if schema.changed:
-        operator.refuse_gradient()
-
-    def refuse_second_pass(gradient: Any) -> None:
+    def refuse_second_pass(self, gradient: Any) -> None:
         """Raises at a second backward pass.
 
         Paddle frees a layer after one pass, even with retain_graph, and would crash in the next.
         """
-        if any(spent):
+        if self.is_spent:
             raise OpkilnError(
-                f"{schema.name}: Paddle can go backward through it only once. Pass create_graph=True."
+                f"{self.operator.schema.name}: Paddle can go backward through it only once. Pass create_graph=True."
             )
 
-    # Paddle would count a tensor that is given for a scalar among the layer's inputs.
-    scalars = [schema.scalar(p, arguments[p.position]) for p in schema.scalars]
-    inputs = schema.in_order([arguments[p.position] for p in schema.arrays], scalars)
-    results = _Differentiable.apply(operator, spent, *inputs)
-    for result in results if isinstance(results, tuple) else (results,):
-        if not result.stop_gradient:
-            result.register_hook(refuse_second_pass)
+
+def bind(operator: Operator) -> Bound:
+    schema = operator.schema
+
+    def call(arguments: Sequence[Any], padded: bool) -> Any:
+        is_wanted = False
+        if paddle.is_grad_enabled():
+            for parameter in schema.scalars:
+                value = arguments[parameter.position]
+                for item, number in enumerate(value) if isinstance(value, list | tuple) else [(None, value)]:
+                    if _wants_gradient(number):
+                        parameter.refuse_derivative(item)
+            is_wanted = any(map(_wants_gradient, schema.arrays_in(arguments)))
+        if is_wanted and (schema.results or schema.changed):
+            return schema.returned(arguments, _run_with_gradient(operator, arguments, padded), padded)
+        return schema.returned(arguments, direct.run(operator, _ARRAYS, arguments, padded), padded)
+
+    return call
+
+
+def _wants_gradient(value: Any) -> bool:
+    return not getattr(value, "stop_gradient", True)
+
+
+def _run_with_gradient(operator: Operator, arguments: Sequence[Any], padded: bool) -> Any:
+    if operator.schema.changed:
+        refuse_gradient(operator.schema)
+    call = _Call(operator, arguments, padded)
+    found = _Differentiable.apply(call, *operator.schema.arrays_in(arguments))
+    results = found if isinstance(found, tuple | list) else (found,)
+    for result in filter(_wants_gradient, results):
+        result.register_hook(call.refuse_second_pass)
     return results
 
 
 class _Arrays:
-    def accept(self, schema: Schema, parameter: Parameter, value: Any) -> Any:
+    def accept(self, parameter: Parameter, item: int | None, value: Any) -> Any:
         if not isinstance(value, paddle.Tensor):
-            schema.refuse(parameter, f"must be a Paddle tensor like the others, not {type(value).__name__}.")
+            parameter.refuse(f"must be a Paddle tensor like the others, not {type(value).__name__}.", item)
         if not value.is_dense() or not (value._is_initialized() or 0 in value.shape):
-            schema.refuse(parameter, "is sparse, distributed or without memory. Pass a plain, dense tensor.")
+            parameter.refuse("is sparse, distributed or without memory. Pass a plain, dense tensor.", item)
         return value
 
     def dtype(self, array: Any) -> str:
         return str(array.dtype).removeprefix("paddle.")
 
+    def can_hold(self, dtype: str) -> bool:
+        return hasattr(paddle, dtype)
+
     def device(self, array: Any) -> str:
-        if array.place.is_gpu_place():
-            return f"cuda:{array.place.gpu_device_id()}"
-        return "cpu" if array.place.is_cpu_place() else str(array.place)
+        return self.device_name(array.place)
+
+    def device_name(self, device: Any) -> str:
+        """Reads a place or a device, which Paddle prints as "Place(gpu:0)" or "cuda:0"."""
+        return str(device).removeprefix("Place(").removesuffix(")").replace("gpu:", "cuda:")
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
@@ -109,14 +133,14 @@ class _Arrays:
     def strides(self, array: Any) -> Sequence[int]:
         return [step * array.itemsize for step in array.get_strides()]
 
-    def is_dense(self, array: Any) -> bool:
-        return bool(array.is_contiguous()) and array.data_ptr() % array.itemsize == 0
+    def is_usable(self, array: Any, strided: bool) -> bool:
+        return bool(strided or array.is_contiguous()) and array.data_ptr() % array.itemsize == 0
 
     def dense_copy(self, array: Any) -> Any:
         return array.detach().clone().contiguous()
 
-    def empty(self, shape: Sequence[int], dtype: str, beside: Any) -> Any:
-        return paddle.empty(shape, dtype, device=beside.place)
+    def empty(self, shape: Sequence[int], dtype: str, device: str) -> Any:
+        return paddle.empty(shape, getattr(paddle, dtype), device=device.replace("cuda", "gpu"))
 
     def changed(self, array: Any, content: Any) -> None:
         with paddle.no_grad():
@@ -128,7 +152,10 @@ class _Arrays:
                 array[...] = content
             array._bump_inplace_version()
 
-    def stream(self, array: Any) -> int | None:
-        if not array.place.is_gpu_place():
+    def stream(self, device: str) -> int | None:
+        if not device.startswith("cuda"):
             return None
-        return int(paddle.device.current_stream(f"gpu:{array.place.gpu_device_id()}").stream_base.cuda_stream)
+        return int(paddle.device.current_stream(device.replace("cuda", "gpu")).stream_base.cuda_stream)
+
+
+_ARRAYS = _Arrays()

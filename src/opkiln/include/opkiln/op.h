@@ -5,78 +5,30 @@
 //     for (int64_t i = 0; i < x.size(); ++i) y[i] = x[i] * by;
 //   }
 //   OPKILN_OP("scale(x[...], by) -> y[...]", scale<float>, scale<double>);
+//
+// detail/parameters.h has the types that a kernel may take.
 #pragma once
 
-#include "detail/abi.h"
-#include "detail/errors.h"
 #include "detail/floats.h"
+#include "detail/parameters.h"
+#include "detail/registration.h"
 #include "detail/threads.h"
 
 // Registers kernels, one for each combination of dtypes. In a .cu file they are the GPU's.
 #define OPKILN_OP(rule, ...) OPKILN_DETAIL_REGISTER(__COUNTER__, rule, __VA_ARGS__)
 
 // Raises in Python unless the condition holds. The message is made of strings and numbers.
-#define OPKILN_CHECK(condition, ...)                                                                  \
-  do {                                                                                                \
-    if (!(condition)) ::opkiln::detail::fail_check(#condition, __FILE__, __LINE__, ##__VA_ARGS__);    \
+#define OPKILN_CHECK(condition, ...)                                                               \
+  do {                                                                                             \
+    if (!(condition)) ::opkiln::detail::fail_check(#condition, __FILE__, __LINE__, ##__VA_ARGS__); \
   } while (false)
 
 struct CUstream_st;
 
 namespace opkiln {
 
-// A kernel in a .cu file may have the name of one in a .cpp file, and the linker must not merge the two.
-inline namespace OPKILN_DETAIL_DEVICE {
-
-// Dense and row-major. The shape is in the host's memory, so device code may use all but `shape`.
-template <class T>
-class Array {
- public:
-  explicit Array(const OpkilnValue &value)
-      : data_(static_cast<T *>(value.data)), size_(value.size), ndim_(value.ndim), shape_(value.shape) {}
-
-  OPKILN_ANYWHERE T *data() const { return data_; }
-  OPKILN_ANYWHERE int64_t size() const { return size_; }
-  OPKILN_ANYWHERE int64_t ndim() const { return ndim_; }
-  OPKILN_ANYWHERE T &operator[](int64_t index) const { return data_[index]; }
-  OPKILN_ANYWHERE T *begin() const { return data_; }
-  OPKILN_ANYWHERE T *end() const { return data_ + size_; }
-
-  // A negative axis counts from the end.
-  int64_t shape(int64_t axis) const {
-    if (axis < -ndim_ || axis >= ndim_) detail::fail("shape(%ld) of an array with %ld dimension(s)", axis, ndim_);
-    return shape_[axis < 0 ? axis + ndim_ : axis];
-  }
-
- private:
-  T *data_;
-  int64_t size_, ndim_;
-  const int64_t *shape_;
-};
-
-template <class T>
-struct In : Array<const T> {
-  using Array<const T>::Array;
-};
-
-// Allocated for the kernel, and not initialised.
-template <class T>
-struct Out : Array<T> {
-  using Array<T>::Array;
-};
-
-template <class T>
-struct InOut : Array<T> {
-  using Array<T>::Array;
-};
-
-}  // namespace OPKILN_DETAIL_DEVICE
-
 // The framework's current CUDA stream. Launch on it, and do not wait for it.
-inline CUstream_st *stream() {
-  if (!detail::current_call) detail::fail("opkiln::stream() is for the kernel's own thread, outside parallel_for");
-  return static_cast<CUstream_st *>(detail::current_call->stream);
-}
+inline CUstream_st *stream() { return static_cast<CUstream_st *>(detail::own_call("opkiln::stream()").stream); }
 
 // Calls `work(first, last)` on parts of [begin, end), on as many threads as the framework allows.
 // A range of at most `grain` is not split. An exception in one part is raised once all have ended.
@@ -89,6 +41,29 @@ void parallel_for(int64_t begin, int64_t end, int64_t grain, const Work &work) {
   detail::run_in_parts(begin, end, grain < 1 ? 1 : grain, run, const_cast<void *>(static_cast<const void *>(&part)));
 }
 
-}  // namespace opkiln
+// Memory on the kernel's device, for a size that only the kernel knows. It comes from the framework, is not
+// initialised, and may end before the launches that use it do.
+template <class T>
+class Workspace {
+ public:
+  explicit Workspace(int64_t size) : allocator_(detail::own_call("opkiln::Workspace").allocator), size_(size) {
+    const bool is_possible = size >= 0 && !__builtin_mul_overflow(size, sizeof(T), &block_.bytes);
+    if (!is_possible || (size && !allocator_.allocate(allocator_.context, &block_)))
+      detail::fail("cannot allocate a workspace of %lld elements", static_cast<long long>(size));
+  }
+  Workspace(const Workspace &) = delete;
+  Workspace &operator=(const Workspace &) = delete;
+  ~Workspace() {
+    if (size_) allocator_.release(allocator_.context, &block_);
+  }
 
-#include "detail/registration.h"
+  T *data() const { return static_cast<T *>(block_.data); }
+  int64_t size() const { return size_; }
+
+ private:
+  OpkilnAllocator allocator_;
+  OpkilnBlock block_{};
+  int64_t size_;
+};
+
+}  // namespace opkiln

@@ -2,81 +2,172 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import index
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from opkiln._base.errors import OpkilnError
 from opkiln._frameworks.torch import private
+from opkiln._portable.bindings.torch.definitions import AS_SYMBOLS, AS_TENSORS, AS_TEXT
 from opkiln._portable.bindings.torch.names import name_for
-from opkiln._portable.operators import Operator
-from opkiln._portable.schema import Parameter, Schema
+from opkiln._portable.kernels import dtype_name
+from opkiln._portable.operators import Bound, Operator
+from opkiln._portable.parameters import Parameter
+from opkiln._portable.schema import Schema
 
-_SYMBOLS = {bool: (torch.SymBool,), int: (torch.SymInt,), float: (torch.SymInt, torch.SymFloat)}
+_SYMBOLS = {bool: (torch.SymBool,), int: (torch.SymInt,), float: (torch.SymInt, torch.SymFloat), str: ()}
 
 
-def bind(operator: Operator) -> Callable[..., Any]:
+def bind(operator: Operator) -> Bound:
     """Returns a function that calls the operator on torch tensors. torch.compile traces that function."""
     schema, name = operator.schema, name_for(operator)
-    overload, positions = name.overload, tuple(parameter.position for parameter in schema.arrays)
-    unsigned = name.unsigned.overload if name.unsigned else None
-    ranges: tuple[Any, ...] = tuple((p.position, p.kind, *p.bounds) for p in schema.scalars)
-    # torch.compile cannot read a record's fields.
-    scalars: list[Any] = [SimpleNamespace(**parameter._asdict()) for parameter in schema.scalars]
+    floats = tuple(p.position for p in schema.scalars if p.kind is float and not p.is_list)
+    # A shape function could not read a float that is in a tensor.
+    floats = () if operator.shapes.function else floats
+    # Each of these has an overload for the plain call, and one for the padded.
+    overloads = name.overloads("")
+    with_text = name.overloads(AS_TEXT) if schema.unsigned else None
+    with_symbols = name.overloads(AS_SYMBOLS) if floats else None
+    with_tensors = name.overloads(AS_TENSORS) if floats else None
+    positions = tuple(parameter.position for parameter in schema.arrays)
+    lists = tuple(parameter for parameter in schema.arrays if parameter.is_list)
+    numbers = [p for p in schema.scalars if p.kind is not str and not p.is_list]
+    ranges: tuple[Any, ...] = tuple((p.position, p.kind, *p.bounds) for p in numbers)
+    has_only_numbers = len(numbers) == len(schema.scalars) and "out_dtype" not in schema.options
+    returns_results = schema.public == schema.results
 
-    def call(*arguments: Any) -> Any:
+    def call(arguments: Sequence[Any], padded: bool) -> Any:
         # The dispatcher refuses a missing derivative in any case. This only gets opkiln's words for it.
         for position in positions:
             if getattr(arguments[position], "requires_grad", False) or private.is_in_forward_mode():
                 name.expect_gradients()
-        for position, kind, low, high in ranges:
-            value = arguments[position]
-            if type(value) is not kind or is_dynamo_compiling() or not low <= value <= high:
-                return call_with_odd_scalars(arguments)
-        return overload(*arguments)
+        for parameter in lists:
+            parameter.items(arguments[parameter.position])
+        if is_dynamo_compiling():
+            return call_with_odd_scalars(arguments, padded)
+        try:
+            for position, kind, low, high in ranges:
+                value = arguments[position]
+                if type(value) is not kind or not low <= value <= high:
+                    return call_with_odd_scalars(arguments, padded)
+            return (
+                overloads[padded](*arguments)
+                if has_only_numbers
+                else call_with_odd_scalars(arguments, padded)
+            )
+        except RuntimeError:
+            _require_tensors(schema, arguments)
+            raise
 
-    def call_with_odd_scalars(arguments: Sequence[Any]) -> Any:
+    def call_with_odd_scalars(arguments: Sequence[Any], padded: bool) -> Any:
         """Checks and converts scalars that torch would truncate or cast, and then calls the operator."""
         inputs = list(arguments)
-        for parameter in scalars:
-            inputs[parameter.position] = _scalar(schema, parameter, inputs[parameter.position])
-        arrays = [inputs[position] for position in positions]
+        for parameter in schema.scalars:
+            inputs[parameter.position] = _scalar(
+                parameter, inputs[parameter.position], parameter.position in floats
+            )
+        if "out_dtype" in schema.options:
+            inputs[len(schema.inputs)] = _dtype(schema, inputs[len(schema.inputs)])
         # torch.compile shows a symbol as a plain number, so there the fake kernel checks the range.
-        if not is_dynamo_compiling() and all(isinstance(x, torch.Tensor) for x in arrays):
-            for kernel in schema.kernels_for([str(x.dtype).removeprefix("torch.") for x in arrays]).values():
-                schema.require_fit(kernel, inputs)
-        if unsigned is not None and any(_is_huge(inputs[position]) for position in schema.unsigned):
-            for parameter in scalars:
-                if parameter.kind is int:
+        if not is_dynamo_compiling():
+            _require_fit(schema, inputs)
+        if with_text is not None and any(_is_huge(inputs[position]) for position in schema.unsigned):
+            for parameter in numbers:
+                if parameter.kind is int and inputs[parameter.position] is not None:
                     inputs[parameter.position] = str(index(inputs[parameter.position]))
-            return unsigned(*inputs)
-        return overload(*inputs)
+            return with_text[padded](*inputs)
+        if with_tensors is not None and any(
+            isinstance(inputs[position], torch.Tensor) for position in floats
+        ):
+            for position in floats:
+                if inputs[position] is not None and not isinstance(inputs[position], torch.Tensor):
+                    inputs[position] = torch.ones((), dtype=torch.float64, device="cpu") * inputs[position]
+            return with_tensors[padded](*inputs)
+        if with_symbols is not None and any(_may_change(inputs[position]) for position in floats):
+            return with_symbols[padded](*inputs)
+        return overloads[padded](*inputs)
 
-    def call_in_place(*arguments: Any) -> Any:
-        outputs = call(*arguments)
-        return schema.returned((*arguments, *((outputs,) if len(schema.outputs) == 1 else outputs or ())))
+    def call_and_pick(arguments: Sequence[Any], padded: bool) -> Any:
+        found = call(arguments, padded)
+        return schema.returned(
+            arguments, (found,) if isinstance(found, torch.Tensor) else found or (), padded
+        )
 
-    return call_in_place if schema.changed else call
+    return call if returns_results else call_and_pick
+
+
+def _require_tensors(schema: Schema, arguments: Sequence[Any]) -> None:
+    """Raises in opkiln's words where torch has refused an argument: its own name no item of a list."""
+    for (parameter, item), value in zip(
+        schema.places_in(arguments), schema.arrays_in(arguments), strict=True
+    ):
+        if not isinstance(value, torch.Tensor):
+            try:
+                parameter.refuse(f"must be a torch tensor like the others, not {type(value).__name__}.", item)
+            except OpkilnError as error:
+                raise error from None
+
+
+def _require_fit(schema: Schema, inputs: Sequence[Any]) -> None:
+    """Checks the numbers that some kernel cannot hold against the one that will run."""
+    for parameter in schema.scalars:
+        value, (low, high) = inputs[parameter.position], parameter.bounds
+        for number in (value or ()) if parameter.is_list else [value]:
+            if type(number) in (int, float) and not low <= number <= high:
+                dtypes = [dtype_name(getattr(x, "dtype", None)) for x in schema.arrays_in(inputs)]
+                fitting = schema.kernels.fitting(
+                    schema.places_in(inputs), dtypes, schema.option("out_dtype", inputs)
+                )
+                return schema.require_fit(fitting[0], inputs)
+
+
+def _dtype(schema: Schema, value: Any) -> Any:
+    dtype = (
+        value if value is None or isinstance(value, torch.dtype) else getattr(torch, dtype_name(value), None)
+    )
+    if value is not None and not isinstance(dtype, torch.dtype):
+        raise OpkilnError(f"{schema.name}: argument 'out_dtype' must be a dtype or its name, not {value!r}.")
+    return dtype
 
 
 def _is_huge(value: Any) -> bool:
-    if is_dynamo_compiling():  # a symbol that comes from data cannot be compared
+    if value is not None and is_dynamo_compiling():  # a symbol that comes from data cannot be compared
         return bool(torch.fx.experimental.symbolic_shapes.guard_or_false(value >= 2**63))
     return type(value) is int and value >= 2**63
 
 
-def _scalar(schema: Schema, parameter: Parameter, value: Any) -> Any:
+def _may_change(value: Any) -> bool:
+    """Tells whether compiled code takes a float as an input. A plain call would make it a constant again."""
+    if not is_dynamo_compiling():
+        return isinstance(value, torch.SymFloat) and not torch.compiler.is_exporting()
+    return value is not None and not torch.fx.experimental.symbolic_shapes.has_static_value(value)
+
+
+def _scalar(parameter: Parameter, value: Any, may_stay_a_tensor: bool) -> Any:
+    if value is None and parameter.is_optional:
+        return None
+    if parameter.is_list:
+        return [_number(parameter, each, item, False) for item, each in enumerate(parameter.items(value))]
+    return _number(parameter, value, None, may_stay_a_tensor)
+
+
+def _number(parameter: Parameter, value: Any, item: int | None, may_stay_a_tensor: bool) -> Any:
+    if type(value) is parameter.kind and parameter.kind is not str:
+        return value
     # torch.compile shows a symbolic size as an int.
     is_size = is_dynamo_compiling() and type(value) is int and parameter.kind is float
     if is_size or isinstance(value, _SYMBOLS[parameter.kind]):
         return value
-    if isinstance(value, torch.Tensor) and value.is_floating_point() and _has_derivative(value):
-        schema.refuse_derivative(parameter)
-    return schema.scalar(parameter, value)
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        if _has_derivative(value):
+            parameter.refuse_derivative(item)
+        if may_stay_a_tensor and value.ndim == 0 and torch.compiler.is_compiling():
+            return value
+    return parameter.plain_item(value, item)
 
 
 def _has_derivative(tensor: torch.Tensor) -> bool:

@@ -58,9 +58,9 @@ def _meaning(value: object, published: Collection[Operator], seen: list[object])
 def _parts(value: object, published: Collection[Operator]) -> tuple[object, ...]:
     # A graph calls any other operator by a name that another process may give to other code.
     if isinstance(value, Function) and value._operator in published:
-        return (value._operator.request.name, value._operator)
+        return (value._operator.request.name, value._operator, value._is_padded)
     if isinstance(value, Operator):
-        kernels = sorted((kernel.device, kernel.dtypes) for kernel in value.schema.kernels)
+        kernels = [(k.device, k.dtypes, k.roles, k.flags) for k in value.schema.kernels.all]
         return (value.schema.first.rule, repr(kernels), value.vjp, value.shapes.function)
     if isinstance(value, FunctionType):
         named = (*(value.__kwdefaults__ or {}).items(), *vars(value).items())

@@ -25,6 +25,8 @@
 #else
 #define OPKILN_PLUMBING __attribute__((noinline, optimize("O1"))) inline
 #endif
+// A call of such a function is dropped where its result is not used.
+#define OPKILN_DETAIL_PURE __attribute__((pure)) OPKILN_PLUMBING
 
 namespace opkiln {
 namespace OPKILN_DETAIL {

@@ -1,4 +1,4 @@
-// opkiln::half and opkiln::bfloat16. They store 16 bits and compute as float.
+// The floats of 16 and of 8 bits. They store their bits and compute as float.
 #pragma once
 
 #include "errors.h"
@@ -27,39 +27,47 @@ struct Brain {
   OPKILN_ANYWHERE static uint32_t widen(uint32_t bits) { return bits << 16; }
 };
 
+// A format without infinity has one NaN, and gives its greatest number for any greater one.
+template <uint32_t exponent, uint32_t fraction, bool has_infinity>
 struct Ieee {
-  static constexpr uint32_t rebias = (127 - 15) << 23, least_normal = rebias + (1 << 23), overflows = 0x477ff000;
+  static constexpr uint32_t width = exponent + fraction, dropped = 23 - fraction, ones = (1u << width) - 1;
+  static constexpr uint32_t rebias = (128 - (1u << (exponent - 1))) << 23, least_normal = rebias + (1 << 23);
+  static constexpr uint32_t greatest = has_infinity ? ones >> fraction << fraction : ones - 1;
+  static constexpr uint32_t nan = has_infinity ? greatest | 1u << (fraction - 1) : ones;
 
   OPKILN_ANYWHERE static uint32_t narrow(uint32_t bits) {
-    const uint32_t size = bits & ~sign, high = (bits & sign) >> 16;
-    if (size >= overflows) return high | (size > infinity ? 0x7e00 : 0x7c00);
-    if (size >= least_normal) return high | rounded_shift(size - rebias, 13);
-    const uint32_t lost = 126 - (size >> 23);
+    const uint32_t size = bits & ~sign, high = bits >> 31 << width;
+    if (size >= (greatest << dropped) + rebias) return high | (size > infinity ? nan : greatest);
+    if (size >= least_normal) return high | rounded_shift(size - rebias, dropped);
+    const uint32_t lost = dropped + (least_normal >> 23) - (size >> 23);
     return high | (lost > 24 ? 0 : rounded_shift((size & 0x7fffff) | 0x800000, lost));
   }
   OPKILN_ANYWHERE static uint32_t widen(uint32_t bits) {
-    const uint32_t size = bits & 0x7fff, high = (bits & 0x8000) << 16;
-    if (size < 0x400) return high | same_bits<uint32_t>(static_cast<float>(size) * 0x1p-24f);
-    return high | (size >= 0x7c00 ? infinity | size << 13 : (size << 13) + rebias);
+    const uint32_t size = bits & ones, high = bits >> width << 31;
+    const float least = same_bits<float>(least_normal - (fraction << 23));
+    if (size >> fraction == 0) return high | same_bits<uint32_t>(static_cast<float>(size) * least);
+    return high | (size >= greatest + !has_infinity ? infinity | size << dropped : (size << dropped) + rebias);
   }
 };
 
-template <class Format>
-struct Float16 {
-  uint16_t bits;
+template <class Bits, class Format>
+struct Float {
+  Bits bits;
 
-  Float16() = default;
-  OPKILN_ANYWHERE Float16(float value) : bits(static_cast<uint16_t>(Format::narrow(same_bits<uint32_t>(value)))) {}
+  Float() = default;
+  OPKILN_ANYWHERE Float(float value) : bits(static_cast<Bits>(Format::narrow(same_bits<uint32_t>(value)))) {}
   OPKILN_ANYWHERE operator float() const { return same_bits<float>(Format::widen(bits)); }
-  OPKILN_ANYWHERE Float16 &operator+=(float other) { return *this = *this + other; }
-  OPKILN_ANYWHERE Float16 &operator-=(float other) { return *this = *this - other; }
-  OPKILN_ANYWHERE Float16 &operator*=(float other) { return *this = *this * other; }
-  OPKILN_ANYWHERE Float16 &operator/=(float other) { return *this = *this / other; }
+  OPKILN_ANYWHERE Float &operator+=(float other) { return *this = *this + other; }
+  OPKILN_ANYWHERE Float &operator-=(float other) { return *this = *this - other; }
+  OPKILN_ANYWHERE Float &operator*=(float other) { return *this = *this * other; }
+  OPKILN_ANYWHERE Float &operator/=(float other) { return *this = *this / other; }
 };
 
 }  // namespace floats
 
-using half = floats::Float16<floats::Ieee>;
-using bfloat16 = floats::Float16<floats::Brain>;
+using half = floats::Float<uint16_t, floats::Ieee<5, 10, true>>;
+using bfloat16 = floats::Float<uint16_t, floats::Brain>;
+using float8_e4m3fn = floats::Float<uint8_t, floats::Ieee<4, 3, false>>;
+using float8_e5m2 = floats::Float<uint8_t, floats::Ieee<5, 2, true>>;
 
 }  // namespace opkiln

@@ -3,13 +3,10 @@
 
 #include <pthread.h>
 
-#include "errors.h"
+#include "device.h"
 
 namespace opkiln {
 namespace OPKILN_DETAIL {
-
-// Null on the other threads and within a part, so that a nested loop is serial.
-inline thread_local OpkilnCall *current_call = nullptr;
 
 // On the heap, since a lent thread may arrive after the others have done all the work and left.
 struct Loop {

@@ -1,0 +1,62 @@
+"""What an operator gives for tensors without data, while torch traces a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opkiln._frameworks.torch import private
+from opkiln._portable.kernels import dtype_name
+from opkiln._portable.operators import Operator
+from opkiln._portable.shapes import PLAIN
+
+
+def fake_results(operator: Operator, arguments: Sequence[Any], padded: bool) -> list[Any]:
+    schema, kernels = operator.schema, operator.schema.kernels
+    places, tensors, named = (
+        schema.places_in(arguments),
+        schema.arrays_in(arguments),
+        schema.option("device", arguments),
+    )
+    device = kernels.one_device(places, [str(tensor.device) for tensor in tensors], named and str(named))
+    fitting = kernels.fitting(
+        places, [dtype_name(x.dtype) for x in tensors], schema.option("out_dtype", arguments)
+    )
+    kernel = fitting[0] if device == "meta" else kernels.on(device, fitting, places)
+    schema.require_fit(kernel, arguments)
+    shapes = operator.shapes.outputs(arguments, [tuple(tensor.shape) for tensor in tensors], _ARITHMETIC)
+
+    def empty(shape: Sequence[Any], name: str) -> Any:
+        dtype = getattr(torch, name)
+        return (
+            tensors[0].new_empty(shape, dtype=dtype)
+            if tensors
+            else torch.empty(shape, dtype=dtype, device=device)
+        )
+
+    results = []
+    for parameter, _, is_counted in schema.result_indices(padded):
+        shape, axis = list(shapes[schema.outputs.index(parameter)]), parameter.bounded_axis
+        if axis is not None and not padded:
+            room = shape[axis] if isinstance(shape[axis], int) else None
+            shape[axis] = 0 if room == 0 else torch.library.get_ctx().new_dynamic_size(max=room)
+        results.append(empty(shape, kernel.dtypes[parameter.position]))
+        if is_counted:
+            results.append(empty((), "int64"))
+    return results
+
+
+def _holds(condition: Any) -> bool:
+    """Decides a condition on sizes. One that depends on data is assumed, and checked when the code runs."""
+    if isinstance(condition, bool):
+        return condition
+    try:
+        private.check(condition)
+    except RuntimeError:
+        return False
+    return True
+
+
+_ARITHMETIC = {**PLAIN, "min": torch.sym_min, "max": torch.sym_max, "holds": _holds}
