@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.common import heading, measure, show
 from benchmarks.torch_load import TEN_LINES
 from tests import corpus
+from tests.support import REPOSITORY
 
 LOOP = "for (int64_t i = 0; i < n; ++i) out[i] = in[i] * in[i] + by;"
 SOURCES = {
@@ -54,6 +55,7 @@ LOADS = {
     "shifted = lambda x, by: (y := torch.empty_like(x), tvm.shifted(x, by, y))[0]",
 }
 FIRST_RUNS = 7
+KERNELS = REPOSITORY / "examples/kernels"
 # The cases take turns, so that they share whatever else the machine is doing.
 TIME_CASES = """
         rounds = [{name: timeit.timeit(case, number=number) for name, case in cases.items()} for _ in range(300)]
@@ -95,6 +97,27 @@ JAX_CALLS = f"""
         }}
         {TIME_CASES}
 """
+EXAMPLES = f"""
+        import json, runpy, timeit, torch
+        append = runpy.run_path("{KERNELS}/kv_cache/kv_cache.py")["ext"].ops.append
+        step = runpy.run_path("{KERNELS}/adamw/adamw.py")["ext"].ops.step
+        cache, k, v = torch.zeros(4, 2, 8, 4096, 128), torch.rand(4, 8, 1, 128), torch.rand(4, 8, 1, 128)
+        keys, values = cache[:, 0], cache[:, 1]
+        def by_indexing(at):
+            keys[:, :, at : at + 1] = k
+            values[:, :, at : at + 1] = v
+        cases = {{"torch append": lambda: by_indexing(7), "append": lambda: append(k, v, keys, values, 7)}}
+        number = 100
+        {TIME_CASES.replace("print(json.dumps(", "found = ((")}
+        cases, number = {{}}, 1
+        for size in (64, 16384):
+            lists = [[torch.rand(size) for _ in range(300)] for _ in range(4)]
+            cases[f"torch {{size}}"] = lambda lists=lists, steps=[torch.ones(())] * 300: torch._fused_adamw_(
+                *lists, [], steps, lr=1e-3, beta1=0.9, beta2=0.999, weight_decay=0.01, eps=1e-8,
+                amsgrad=False, maximize=False)
+            cases[f"{{size}}"] = lambda lists=lists: step(*lists, 1, 1e-3)
+        {TIME_CASES.replace("json.dumps(", "json.dumps(found | ")}
+"""
 
 
 def first_result(loader, scratch, variables):
@@ -118,7 +141,7 @@ def main(scratch):
     runs = [[first_result(who, scratch, variables) for who in ("tvm", "opkiln")] for _ in range(FIRST_RUNS)]
     tvm, ours = map(statistics.median, zip(*runs, strict=True))
     heading("source to first result, caches empty", "peer")
-    show("torch's load", "s", first_result("torch", scratch, variables), ours, 50)
+    show("torch's load", "s", first_result("torch", scratch, variables), ours, 70)
     show("apache-tvm-ffi", "s", tvm, ours, 3)
     calls = measure(TORCH_CALLS, scratch, **variables)
     heading("a call on 8 floats, with its allocation", "peer")
@@ -130,6 +153,15 @@ def main(scratch):
     heading("under jax.jit", "by hand")
     for size in (8, 100_000):
         show(f"{size:,} floats", "us", calls[f"by hand {size}"], calls[f"opkiln {size}"], 0.95)
+    examples(scratch)
+
+
+def examples(scratch):
+    calls = measure(EXAMPLES, scratch)
+    heading("the examples, on the CPU", "torch")
+    show("a token into a KV cache, beside indexing", "us", calls["torch append"], calls["append"], 1 / 1.5)
+    for size in (64, 16384):
+        show(f"AdamW on 300 tensors of {size:,}", "us", calls[f"torch {size}"], calls[f"{size}"], 1 / 1.5)
 
 
 if __name__ == "__main__":

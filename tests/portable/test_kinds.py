@@ -7,6 +7,7 @@ import pydoc
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import hypothesis
 import hypothesis.extra.numpy as arrays
@@ -217,7 +218,7 @@ def test_lists_of_numbers_reach_the_kernel_and_the_rule(framework, n, sizes, wei
 
 def test_a_wrong_list_of_numbers_is_named(framework):
     x = framework.ones(2)
-    assert ops.numbers(x, [np.int8(2), 2**62 - 2**62])[1].tolist() == [1, -4]
+    assert ops.numbers(x, [np.int8(2), 0])[1].tolist() == [1, -4]
     for arguments, message in [
         ([[1]], "argument 'sizes' has 1 item(s), but the rule reads sizes[1]"),
         ([[1, 2.5]], "item 1 of argument 'sizes' must be an integer, not float"),
@@ -466,13 +467,10 @@ def test_signature_and_help_show_the_rule():
 
 
 def test_all_of_this_is_clean_under_the_address_and_undefined_behaviour_sanitizers(project):
-    project.use("gcc")
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    # The compiler would inherit the sanitizer's runtime.
-    project.before_each_compile("unset LD_PRELOAD")
     words = [
         sys.executable,
         "-m",
@@ -485,12 +483,14 @@ def test_all_of_this_is_clean_under_the_address_and_undefined_behaviour_sanitize
         "-k",
         "not sanitizers",
     ]
-    options = "detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0"
+    variables = {
+        "SANITIZE": 1,
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",  # Paddle has such a mismatch
+        # The sanitizer's dlopen does not search where its caller would.
+        "LD_LIBRARY_PATH": Path(import_paddle().__file__).with_name("libs"),
+    }
 
-    done = finish(
-        project.spawn(
-            words, cwd=REPOSITORY, SANITIZE=1, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS=options, CXX="g++"
-        )
-    )
+    done = finish(project.spawn(words, cwd=REPOSITORY, CXX="g++", **variables))
 
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:] + done.stderr[-4000:]

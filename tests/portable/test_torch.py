@@ -184,7 +184,7 @@ def test_an_edit_may_add_remove_or_rename_arguments_and_operators(project):
             ('void f(In<float> x, List<int64_t> k, Saved<float>, Out<float> y) { y[0] = x[0] + k[0]; } OPKILN_OP("f(x[1], k) -> (s[], y[<=1])", f);', {"k": [4]}),
         ]
         ext = opkiln.Extension("edited", "a.cpp", framework="portable", cflags=["-O0"])
-        ext.vjp("f")(lambda grads, outputs, x, *others: (grads[0] * 7,))
+        ext.vjp("f")(lambda grads, outputs, x, *others: (x * 0 + grads[0].sum() * 7,))
         compiled = torch.compile(lambda x, named: ext.ops.f(x, **named), backend="aot_eager", fullgraph=True)
         x, earlier, held = torch.zeros(1, requires_grad=True), [], []
         for code, named in [*edits, edits[0]]:

@@ -41,7 +41,15 @@ class Parameter:
         lows, highs = zip(*(_bounds_of(kernel.dtypes[position]) for kernel in kernels), strict=True)
         self.bounds = (max(lows), min(*highs, 2**63 - 1 if self.kind is int else math.inf))
         """For a number: what every kernel's type can hold, and torch's too."""
-        self.defaults = tuple(map(self.plain, defaults))
+        self.has_default, self._default = bool(defaults), self.plain(defaults[0]) if defaults else None
+        # torch.compile would take a float that it reads here for one that may change.
+        if self.kind is float and self._default is not None:
+            self._default = tuple(map(repr, self._default)) if self.is_list else repr(self._default)
+
+    def default(self) -> Any:
+        if self.kind is not float or self._default is None:
+            return self._default
+        return tuple([float(text) for text in self._default]) if self.is_list else float(self._default)
 
     def refuse(self, problem: str, item: int | None = None) -> NoReturn:
         raise OpkilnError(f"{self.operator}: {self.called(item)} {problem}")

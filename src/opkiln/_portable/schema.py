@@ -50,7 +50,7 @@ class Schema:
         # The InOut arrays that the rule does not list, then what it lists.
         returned = [*(p for p in self.changed if p.name not in listed), *map(by_name.__getitem__, listed)]
         self.public = [parameter for parameter in returned if parameter.role in (abi.IN_OUT, abi.OUT)]
-        self._defaults = [(p.name, p.defaults) for p in self.inputs] + [(o, (None,)) for o in self.options]
+        self._names = [*(parameter.name for parameter in self.inputs), *self.options]
         self._heading = f"{self.name}({', '.join(parameter.text for parameter in self.inputs)})"
         self._returned = [self._indices_of_returned(padded) for padded in (False, True)]
 
@@ -62,14 +62,17 @@ class Schema:
 
     def filled(self, arguments: Sequence[Any], named: Mapping[str, Any] = {}) -> tuple[Any, ...]:
         """Does what `bind` does, and takes the options by position too."""
-        rest = self._defaults[len(arguments) :]
+        if len(arguments) == len(self._names) and not named:
+            return tuple(arguments)
         for name in named:
-            if name not in dict(rest):
+            if name not in self._names[len(arguments) :]:
                 raise TypeError(f"{self._heading} got an unexpected {name!r}")
-        for name, defaults in rest:
-            if name not in named and not defaults:
-                raise TypeError(f"{self._heading} lacks its argument {name!r}")
-        return (*arguments, *[named[name] if name in named else defaults[0] for name, defaults in rest])
+        values = list(arguments)
+        for parameter in self.inputs[len(arguments) :]:
+            if parameter.name not in named and not parameter.has_default:
+                raise TypeError(f"{self._heading} lacks its argument {parameter.name!r}")
+            values.append(named[parameter.name] if parameter.name in named else parameter.default())
+        return (*values, *[named.get(name) for name in self._names[len(values) :]])
 
     def option(self, name: str, arguments: Sequence[Any]) -> Any:
         return arguments[len(self.inputs) + self.options.index(name)] if name in self.options else None
@@ -134,7 +137,7 @@ class Schema:
         return picked if len(picked) > 1 else picked[0] if picked else None
 
     def _indices_of_returned(self, padded: bool) -> list[int]:
-        start = len(self._defaults)
+        start = len(self._names)
         spans = {p: range(start + at, start + at + 1 + more) for p, at, more in self.result_indices(padded)}
         return [index for parameter in self.public for index in spans.get(parameter, [parameter.position])]
 

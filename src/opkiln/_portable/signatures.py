@@ -21,7 +21,7 @@ def signature_of(schema: Schema, padded: bool) -> inspect.Signature:
         described(
             parameter.name,
             described.POSITIONAL_OR_KEYWORD,
-            default=parameter.defaults[0] if parameter.defaults else described.empty,
+            default=parameter.default() if parameter.has_default else described.empty,
             annotation=_Text(_annotation(parameter)),
         )
         for parameter in schema.inputs
@@ -48,5 +48,5 @@ def _annotation(parameter: Parameter) -> str:
 
 
 def _brackets(parameter: Parameter) -> str:
-    text = parameter.text.rpartition("=")[0] if parameter.defaults else parameter.text
+    text = parameter.text.rpartition("=")[0] if parameter.has_default else parameter.text
     return "" if parameter.sizes is None else text[text.index("[") : text.rindex("]") + 1]

@@ -24,7 +24,7 @@ def framework_of(schema: Schema, arguments: Sequence[Any]) -> str:
         return _framework_of_device(schema, schema.option("device", arguments))
     for name, type_name in _ARRAY_TYPES.items():
         kind = getattr(sys.modules.get(name), type_name, ())
-        if any(isinstance(array, kind) for array in arrays):
+        if any(isinstance(array, kind) for array in arrays) or (name == "jax" and _has_tracer(arguments)):
             return name
     if "numpy" in sys.modules and hasattr(arrays[0], "__array_interface__"):
         return "numpy"
@@ -45,6 +45,12 @@ def publish(request: Request, operators: Sequence[Operator]) -> None:
 
         names.publish(request, operators)
     latest.note(request, operators)
+
+
+def _has_tracer(arguments: Sequence[Any]) -> bool:
+    """Tells whether JAX traces a scalar of the call, whose arrays may still be NumPy's."""
+    tracer = getattr(sys.modules.get("jax.core"), "Tracer", ())
+    return any(isinstance(value, tracer) for value in arguments)
 
 
 def _framework_of_device(schema: Schema, device: Any) -> str:

@@ -33,7 +33,7 @@ def bind(operator: Operator) -> Bound:
     with_text = name.overloads(AS_TEXT) if schema.unsigned else None
     with_symbols = name.overloads(AS_SYMBOLS) if floats else None
     with_tensors = name.overloads(AS_TENSORS) if floats else None
-    positions = tuple(parameter.position for parameter in schema.arrays)
+    positions = () if name.expects_gradients else tuple(parameter.position for parameter in schema.arrays)
     lists = tuple(parameter for parameter in schema.arrays if parameter.is_list)
     numbers = [p for p in schema.scalars if p.kind is not str and not p.is_list]
     ranges: tuple[Any, ...] = tuple((p.position, p.kind, *p.bounds) for p in numbers)
@@ -43,8 +43,10 @@ def bind(operator: Operator) -> Bound:
     def call(arguments: Sequence[Any], padded: bool) -> Any:
         # The dispatcher refuses a missing derivative in any case. This only gets opkiln's words for it.
         for position in positions:
-            if getattr(arguments[position], "requires_grad", False) or private.is_in_forward_mode():
+            if getattr(arguments[position], "requires_grad", False):
                 name.expect_gradients()
+        if positions and private.is_in_forward_mode():
+            name.expect_gradients()
         for parameter in lists:
             parameter.items(arguments[parameter.position])
         if is_dynamo_compiling():
@@ -93,9 +95,8 @@ def bind(operator: Operator) -> Bound:
 
     def call_and_pick(arguments: Sequence[Any], padded: bool) -> Any:
         found = call(arguments, padded)
-        return schema.returned(
-            arguments, (found,) if isinstance(found, torch.Tensor) else found or (), padded
-        )
+        results = () if found is None else found if isinstance(found, (tuple, list)) else (found,)
+        return schema.returned(arguments, results, padded)
 
     return call if returns_results else call_and_pick
 

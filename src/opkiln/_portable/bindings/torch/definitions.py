@@ -203,13 +203,14 @@ def _type(parameter: Parameter, scalars: str) -> str:
 
 def _default(parameter: Parameter) -> str | None:
     """Returns an input's default as torch writes it, or None if it cannot."""
-    for default in parameter.defaults:
-        if isinstance(default, str):
-            return None if re.search("['\"]", default) else f'="{default}"'
-        if isinstance(default, int) and default >= 2**63:
-            return None
-        return f"={list(default) if isinstance(default, tuple) else default}"
-    return ""
+    if not parameter.has_default:
+        return ""
+    default = parameter.default()
+    if isinstance(default, str):
+        return None if re.search("['\"]", default) else f'="{default}"'
+    if isinstance(default, int) and default >= 2**63:
+        return None
+    return f"={list(default) if isinstance(default, tuple) else default}"
 
 
 def _require_separate(schema: Schema, given: Sequence[Any]) -> None:

@@ -53,7 +53,7 @@ class Name:
         self._entry = schema.first.torch_entries[slot]
         self._definitions: dict[tuple[bool, str] | None, Definition] = {}
         self._has_saved = any(parameter.role == abi.SAVED for parameter in schema.outputs)
-        self._expects_gradients = False
+        self.expects_gradients = False
         try:
             self.serve(operator)
             self.overloads("")
@@ -88,15 +88,15 @@ class Name:
 
     @runs_while_tracing
     def expect_gradients(self) -> None:
-        if not self._expects_gradients:
+        if not self.expects_gradients:
             for definition in self._computing():
                 definition.expect_gradients()
-            self._expects_gradients = True
+            self.expects_gradients = True
 
     def remove(self) -> None:
         for definition in self._definitions.values():
             definition.remove()
-        self._definitions, self._expects_gradients = {}, True
+        self._definitions, self.expects_gradients = {}, True
 
     def forget_compiled(self) -> None:
         """Resets torch.compile if the operator changed: its code has the old shapes, dtypes and gradient built in."""
@@ -130,7 +130,7 @@ class Name:
             else:
                 kernel = {AS_TEXT: self._read_text, AS_TENSORS: self._read_tensors, "": self._trim}[scalars]
                 definition.compute_in_python(functools.partial(kernel, inner))
-            if self._expects_gradients:
+            if self.expects_gradients:
                 definition.expect_gradients()
         self._definitions[padded, scalars] = definition
         return definition.overload

@@ -27,6 +27,11 @@
 #endif
 // A call of such a function is dropped where its result is not used.
 #define OPKILN_DETAIL_PURE __attribute__((pure)) OPKILN_PLUMBING
+#ifdef __CUDA_ARCH__
+#define OPKILN_DETAIL_HOST_APART
+#else
+#define OPKILN_DETAIL_HOST_APART __attribute__((pure, noinline))
+#endif
 
 namespace opkiln {
 namespace OPKILN_DETAIL {

@@ -120,7 +120,8 @@ class StridedArray : public Shaped<T> {
   }
 
  private:
-  OPKILN_ANYWHERE int64_t unravel(int64_t index, int64_t back) const {
+  // Apart, so that the compiler sees a plain multiplication in the loops that do not need it.
+  OPKILN_DETAIL_HOST_APART OPKILN_ANYWHERE int64_t unravel(int64_t index, int64_t back) const {
     int64_t offset = 0;
     for (; back < this->ndim_ - 1; index /= this->size_at(back++)) offset += index % this->size_at(back) * strides_.at(back);
     return offset + index * strides_.at(back);
