@@ -19,14 +19,16 @@
 #define OPKILN_DETAIL_DEVICE on_cpu
 #endif
 
-// For code that every library has, and that no time is spent in: -O3 would double a small build.
+// The entries are in every library, and optimising them would double a small build to save a tenth of a microsecond
+// a call. What runs for each item of a list is optimised a little.
 #if defined(__clang__) || defined(__CUDACC__) || !defined(__OPTIMIZE__)
 #define OPKILN_PLUMBING __attribute__((noinline)) inline
+#define OPKILN_PER_ITEM OPKILN_PLUMBING
 #else
-#define OPKILN_PLUMBING __attribute__((noinline, optimize("O1"))) inline
+#define OPKILN_PLUMBING __attribute__((noinline, optimize("O0"))) inline
+#define OPKILN_PER_ITEM __attribute__((noinline, optimize("O1"))) inline
 #endif
-// A call of such a function is dropped where its result is not used.
-#define OPKILN_DETAIL_PURE __attribute__((pure)) OPKILN_PLUMBING
+
 #ifdef __CUDA_ARCH__
 #define OPKILN_DETAIL_HOST_APART
 #else

@@ -16,7 +16,7 @@ struct Span {
 };
 
 // Whether each axis steps past all that the shorter steps reach. `shift` is the stride of one more axis, of two.
-OPKILN_PLUMBING bool axes_nest(const OpkilnValue &value, int64_t shift) {
+OPKILN_PER_ITEM bool axes_nest(const OpkilnValue &value, int64_t shift) {
   const int64_t ndim = value.ndim + (shift >= 0);
   for (int64_t axis = 0; axis < ndim; ++axis) {
     if (axis < value.ndim && value.shape[axis] == 1) continue;
@@ -32,7 +32,7 @@ OPKILN_PLUMBING bool axes_nest(const OpkilnValue &value, int64_t shift) {
 }
 
 // Whether two views only interleave, as the keys and the values of one cache do.
-OPKILN_PLUMBING bool interleave(const Span &lower, const Span &higher) {
+OPKILN_PER_ITEM bool interleave(const Span &lower, const Span &higher) {
   const OpkilnValue &one = *lower.value, &other = *higher.value;
   const int64_t distance = static_cast<int64_t>(higher.start - lower.start);
   bool alike = one.strides && other.strides && one.ndim == other.ndim && lower.element == higher.element;
@@ -42,7 +42,7 @@ OPKILN_PLUMBING bool interleave(const Span &lower, const Span &higher) {
 }
 
 // A merge sort, since qsort's calls would take longer than all else that is done for a long list.
-OPKILN_PLUMBING Span **sorted_by_start(Span **spans, Span **spare, int64_t count) {
+OPKILN_PER_ITEM Span **sorted_by_start(Span **spans, Span **spare, int64_t count) {
   for (int64_t width = 1; width < count; width *= 2) {
     for (int64_t first = 0; first < count; first += 2 * width) {
       const int64_t middle = first + width < count ? first + width : count;
@@ -58,7 +58,7 @@ OPKILN_PLUMBING Span **sorted_by_start(Span **spans, Span **spare, int64_t count
 }
 
 // `order` has room for twice `count`.
-OPKILN_PLUMBING bool are_separate(Span *spans, Span **order, int64_t count) {
+OPKILN_PER_ITEM bool are_separate(Span *spans, Span **order, int64_t count) {
   for (int64_t index = 0; index < count; ++index) order[index] = spans + index;
   order = sorted_by_start(order, order + count, count);
   const Span *next_changed = nullptr;

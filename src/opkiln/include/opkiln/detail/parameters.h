@@ -14,7 +14,7 @@ struct Axes {
   int64_t from_end[most];
 
   // Those that the array lacks get `otherwise`.
-  OPKILN_DETAIL_PURE static Axes of(const int64_t *numbers, int64_t ndim, int64_t otherwise) {
+  __attribute__((pure)) OPKILN_PER_ITEM static Axes of(const int64_t *numbers, int64_t ndim, int64_t otherwise) {
     Axes axes;
     for (int back = 0; back < most; ++back) axes.from_end[back] = back < ndim ? numbers[ndim - 1 - back] : otherwise;
     return axes;

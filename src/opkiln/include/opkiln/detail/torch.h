@@ -113,7 +113,7 @@ struct Call {
   }
 
   // Takes an optional input, a list or a string. Gives false if nothing is left to take.
-  OPKILN_PLUMBING bool unpack(int64_t index, uint64_t &word) {
+  OPKILN_PER_ITEM bool unpack(int64_t index, uint64_t &word) {
     const OpkilnParameter parameter = parameters[index];
     OpkilnValue &value = values[index];
     value.size = length_of(index, word);
@@ -189,7 +189,7 @@ struct Call {
     return true;
   }
 
-  OPKILN_PLUMBING bool nothing_is_shared() {
+  OPKILN_PER_ITEM bool nothing_is_shared() {
     int64_t filled = 0;
     for (int64_t index = 0; index < total; ++index) {
       if (!held[index].given) continue;
