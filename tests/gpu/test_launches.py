@@ -10,7 +10,8 @@ from opkiln._gpu.cuda import devices
 from tests.fast_headers.library import write_library
 from tests.installers import PYPROJECT, build
 from tests.packaging.test_wheels import unpack
-from tests.portable.test_builds import ON_THE_GPU, shift
+from tests.portable import examples
+from tests.portable.test_builds import ON_THE_GPU, WITH_WORKSPACE, shift
 from tests.support import REPOSITORY, clang, output_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not devices.visible(), reason="no GPU is visible")]
@@ -219,3 +220,30 @@ def test_a_sliced_source_launches_after_each_edit_to_its_kernel(project, monkeyp
             "k.cu", "#include <big/all.h>\n" + LAUNCH.replace("return 7", f"return square({value})")
         )
         assert extension.load().launch() == value * value
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("name", examples.CHECKS)
+def test_each_portable_example_agrees_with_its_reference(project, name, framework):
+    code = f"""
+        import {framework}
+        from tests.portable import examples
+        make = lambda x: {"torch.tensor(x).cuda()" if framework == "torch" else "jax.device_put(x, jax.devices('gpu')[0])"}
+        examples.{name}(examples.extension("{name}").ops, make)
+        print("agrees")
+    """
+
+    assert project.run(code, cwd=REPOSITORY, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "agrees"
+
+
+def test_a_portable_operator_gets_a_workspace_a_count_and_a_traced_scalar_on_the_gpu(project):
+    project.write("a.cu", WITH_WORKSPACE)
+    code = """
+        import jax, torch
+        ramp = opkiln.load("ramps", "a.cu", framework="portable").ramp
+        print(ramp(300, 2.0, device=torch.device("cuda"))[-1].item())
+        y, count = jax.jit(lambda step: ramp.padded(300, step, device=jax.devices("gpu")[0]))(3.0)
+        print(y[-2:].tolist(), count.item())
+    """
+
+    assert project.run(code, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "596.0\n[894.0, 0.0] 299"

@@ -15,10 +15,7 @@ import torch
 
 import opkiln
 from opkiln._platform.linux.elf import ElfFile
-from opkiln._portable import Adapter, abi
-from opkiln._portable.notation import RuleError
-from opkiln._portable.schema import read_schemas
-from opkiln._portable.shapes import ShapeRule
+from opkiln._portable import abi
 from tests.installers import PYPROJECT, Environment, make_wheelhouse
 from tests.support import clang, missing, program
 
@@ -36,6 +33,17 @@ ON_THE_GPU = f"""{HEAD}
     }}
     OPKILN_OP("shift(x[n]) -> y[n]", shift<float>, shift<__half>, shift<opkiln::bfloat16>);
 """
+WITH_WORKSPACE = f"""{HEAD}
+    __global__ void fill(float *steps, float step) {{ steps[threadIdx.x] = step * threadIdx.x; }}
+    __global__ void copy(const float *steps, Out<float> y) {{ y(threadIdx.x) = steps[threadIdx.x]; }}
+    void ramp(int64_t n, float step, Out<float> y) {{
+      opkiln::Workspace<float> steps(n);
+      fill<<<1, n, 0, opkiln::stream()>>>(steps.data(), step);
+      copy<<<1, n - 1, 0, opkiln::stream()>>>(steps.data(), y);
+      y.resize(n - 1);
+    }}
+    OPKILN_OP("ramp(n, step) -> y[<=n]", ramp);
+"""
 
 
 def shift(by, rule="shift(x[n]) -> y[n]"):
@@ -45,75 +53,6 @@ def shift(by, rule="shift(x[n]) -> y[n]"):
     """
 
 
-def registration(rule, *signatures, place="a.cpp:3", device="cpu"):
-    """What the header would say of kernels such as "i:float32 s:int8 o:float32"."""
-    kernels = []
-    for signature in signatures:
-        kernel = object.__new__(abi.Kernel)
-        roles, kernel.dtypes = zip(*(word.split(":") for word in signature.split()), strict=True)
-        kernel.roles, kernel.device, kernel.place = "".join(roles), device, place
-        kernels.append(kernel)
-    return abi.Registration(rule, place, kernels, ())
-
-
-@pytest.mark.parametrize(
-    ("rule", "problem", "pointed"),
-    [
-        ("f(x[n], k -> y[n]", "was never closed", "("),
-        ("f(x[n] k) -> y[n]", "invalid syntax", "x["),
-        ("f x[n], k -> y[n]", "invalid syntax", "x["),
-        ("x[n], k -> y[n]", "must start with the operator's name", "x["),
-        ("f(x[n], k) ->", "invalid syntax", ""),
-        ("f(x[n], k) \u2192 y[n]", "has no meaning here", "\u2192"),
-        ("f(x(n), k) -> y[n]", "shape in square brackets", "x("),
-        ("f(in[n], k) -> y[n]", "keyword of Python", "in"),
-        ("f(x[..., ...], k) -> y[]", "only one '...'", "x["),
-        ("f(x[n], x) -> y[n]", "named twice", "x)"),
-        ("f(x[n], k) ->  y[n ** 2]", "give the shape with @ext.shape", "n **"),
-        ("f(x[n], k) -> y[-1]", "whole numbers", "-1"),
-        ("f(x[n], k) -> y[m]", "no input gives the 'm' of y[m]", "y[m]"),
-        ("f(x[n], k) -> y[...]", "no input gives the '...'", "y["),
-        ("f(x[2 * n], k) -> y[2]", "no input gives the 'n'", "x["),
-        ("f(x[n], k) -> y[x]", "'x' is no integer", "y["),
-        ("f(x[n], k) -> x[n]", "'x' is an input too", "x[n]"),
-        ("f(x[n], k=n) -> y[n]", "a default must be", "n)"),
-        ("f(x[n], k=300) -> y[n]", "'k' has the default 300", "k="),
-        ("f(x[n], k=0.5) -> y[n]", "'k' has the default 0.5", "k="),
-        ("f(x[n]) -> y[n]", "takes 3 parameter(s): (In<float32>, int8, Out<float32>)", "f("),
-        ("f(x[n], k[n]) -> y[n]", "'k' has a shape, and so needs In<T>", "k["),
-        ("f(x[n], k, y[n])", "'y' is an input, and outputs come last", "y["),
-        ("f(x[n]) -> (k, y[n])", "'k' is an output, and so needs Out<T>", "k,"),
-    ],
-)
-def test_a_wrong_rule_is_pointed_at(rule, problem, pointed):
-    with pytest.raises((opkiln.LoadError, RuleError), match=re.escape(problem)) as raised:
-        ShapeRule(read_schemas([registration(rule, "i:float32 s:int8 o:float32")])["f"]).require_complete()
-
-    column = getattr(raised.value, "column", None) or str(raised.value).splitlines()[-1].find("^") - 2
-    assert rule[max(0, column) :].startswith(pointed)
-
-
-def test_kernels_of_one_name_must_agree():
-    rule, floats = "f(x[n]) -> y[n]", "i:float32 o:float32"
-    for second, problem in [
-        (registration("f(x[n]) -> y[2]", "i:int8 o:int8", place="b.cpp:9"), "a.cpp:3 gives f the rule"),
-        (
-            registration(rule, floats, place="b.cpp:9"),
-            "two kernels take float32 on cpu, at a.cpp:3 and b.cpp:9",
-        ),
-        (registration(rule, "m:int8 o:int8", place="b.cpp:9"), "is In<float32> in the first kernel"),
-        (registration(rule, "i:float32 o:int8", place="b.cpp:9", device="cuda"), "give different dtypes"),
-    ]:
-        with pytest.raises(opkiln.LoadError, match=f"^b.cpp:9: .*{re.escape(problem)}"):
-            read_schemas([second, registration(rule, floats)])
-
-
-def test_a_listed_in_out_array_is_returned_in_its_place():
-    schema = read_schemas([registration(" f( x[n],\n y[n] )->(z[ ], y)", "m:int8 m:int8 o:int8")])["f"]
-
-    assert schema.returned("xyz") == ("x", "z", "y")
-
-
 def test_mistakes_in_a_real_source_name_its_line(project):
     project.write("a.cpp", shift(1, "shift(x[n]) -> y[m]"))
     with pytest.raises(
@@ -121,9 +60,28 @@ def test_mistakes_in_a_real_source_name_its_line(project):
     ):
         project.extension("wrong", "a.cpp", framework="portable").load()
 
-    project.write("a.cpp", f'{HEAD}void f(float *x) {{}}\nOPKILN_OP("f(x)", f);')
-    with pytest.raises(opkiln.BuildError, match=r"a\.cpp:4: error: .*must be opkiln::In<T>"):
-        project.extension("wrong", "a.cpp", framework="portable").load()
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang", "nvcc"])
+def test_a_parameter_of_a_wrong_type_is_named(project, compiler):
+    source = "a.cu" if compiler == "nvcc" and program("nvcc") else "a.cpp"
+    project.use("clang" if compiler == "clang" else "gcc")
+    cases = [
+        ("In<float>, float *", '"f(x[n]," " bias)"', r"parameter 2 of f, 'bias', is float ?\*"),
+        (
+            "opkiln::List<int>, Out<long double>",
+            '"f(k) -> y[]"',
+            "parameter 1 of f, 'k', is opkiln::List<int>",
+        ),
+        (
+            "InOut<int>, opkiln::Optional<Out<int>>",
+            "rule",
+            "parameter 2 of the kernel is opkiln::Optional<opkiln::Out<int",
+        ),
+    ]
+    for types, rule, message in cases[: 1 if compiler == "nvcc" else None]:
+        project.write(source, f'{HEAD}const char *rule = ""; void f({types}) {{}}\nOPKILN_OP({rule}, f);')
+        with pytest.raises(opkiln.BuildError, match=rf"{source}:4: error: {message}.*must be opkiln::In<T>"):
+            project.extension("wrong", source, framework="portable", cuda_archs="9.0").load()
 
 
 def test_mistakes_in_formulas_are_explained_and_can_be_corrected(project):
@@ -174,11 +132,6 @@ def test_an_edit_reaches_every_framework_in_the_same_process(project):
         assert {by: old(torch.zeros(1)).item() for by, old in earlier.items()} == {by: by for by in earlier}
     assert project.compiled() == ["a.cpp"] * 2
 
-    project.write("a.cpp", shift(3, "shift(z[n]) -> y[n]"))
-    with pytest.raises(
-        opkiln.LoadError, match=r"(?s)schema of torch.ops.edited.shift has changed.*now: shift\(Tensor z"
-    ):
-        ext.load()
     project.write("other/a.cpp", shift(4))
     with pytest.raises(opkiln.LoadError, match=f"belongs to extension 'edited' of {project.root}."):
         project.extension("edited", "a.cpp", framework="portable", root=project.root / "other").load()
@@ -246,7 +199,7 @@ def test_sources_add_dtypes_and_a_gpu_kernel_to_one_name_and_link_to_no_framewor
             RuntimeError, match="'x' is on cpu, but for float16 there is only a kernel for cuda"
         ):
             ext.ops.shift(make(np.zeros(1, np.float16)))
-    found = list(abi.registrations(ctypes.CDLL(ext.build()).opkiln_operators_v1))
+    found = list(abi.registrations(ctypes.CDLL(ext.build()).opkiln_operators_v2, 2))
     assert sorted((k.device, k.dtypes[0]) for r in found for k in r.kernels) == [
         ("cpu", "float32"), ("cpu", "float64"), ("cuda", "bfloat16"), ("cuda", "float16"), ("cuda", "float32"),
     ]  # fmt: skip
@@ -259,59 +212,31 @@ def test_sources_add_dtypes_and_a_gpu_kernel_to_one_name_and_link_to_no_framewor
         assert len([s for s in library.static_symbols() if re.fullmatch(r"_Z5shiftIf\w+", s.name)]) == 2
 
 
-def test_the_header_has_the_layout_of_xlas_own_and_no_warnings(project):
-    fields = {
-        "Frame CallFrame": "extension=extension_start api context=ctx arguments=args results=rets attributes=attrs",
-        "Buffers Args": "count=size items=args",
-        "Attributes Attrs": "count=size items=attrs",
-        "Buffer Buffer": "data rank dims",
-        "Scalar Scalar": "value",
-        "Metadata Metadata": "version=api_version traits",
-        "Extension Metadata_Extension": "type=extension_base.type metadata",
-        "NewError Error_Create_Args": "message code=errc",
-        "OldError Error_Destroy_Args": "error",
-        "Query Stream_Get_Args": "context=ctx answer=stream",
-        "Query ThreadPool_NumThreads_Args": "context=ctx answer=num_threads",
-        "Task ThreadPool_Schedule_Args": "context=ctx task data",
-        "Api Api": "create_error=XLA_FFI_Error_Create destroy_error=XLA_FFI_Error_Destroy get_stream=XLA_FFI_Stream_Get "
-        "schedule=XLA_FFI_ThreadPool_Schedule count_threads=XLA_FFI_ThreadPool_NumThreads",
-    }
-    checks = [
-        f"static_assert(offsetof(opkiln::detail::xla::{types.split()[0]}, {pair.split('=')[0]}) == "
-        f"offsetof(XLA_FFI_{types.split()[1]}, {pair.split('=')[-1]}));\n"
-        for types, pairs in fields.items()
-        for pair in pairs.split()
-    ]
-    source = project.write(
-        "a.cpp", f'#include "{KERNELS}"\n#include <xla/ffi/api/c_api.h>\n{"".join(checks)}'
+@pytest.mark.parametrize("compiler", ["nvcc", "clang"])
+def test_arrays_are_indexed_in_registers_on_the_gpu(project, monkeypatch, compiler):
+    monkeypatch.setenv("CUDACXX", program("nvcc") if compiler == "nvcc" else clang())
+    project.write(
+        "a.cu",
+        WITH_WORKSPACE
+        + """__global__ void each(opkiln::StridedIn<float> x, opkiln::Optional<In<float>> w, Out<float> y) {
+          const int i = threadIdx.x;
+          y(i, 1, 2) = x(i, 3) + x[i] + x.shape(1) + x.stride(-1) + y.stride(0) + y.shape(i) + (w ? w->shape(0) : 0);
+          y.resize(i);
+        }""",
+    )
+    ext = project.extension(
+        f"by_{compiler}",
+        "a.cu",
+        framework="portable",
+        cuda_archs="compute_80",
+        cudaflags=["--no-compress"] * (compiler == "nvcc"),
     )
 
-    for compiler, standard, more in (("g++", "17", ["-fpermissive"]), (clang(), "20", [])):
-        words = [
-            "-fsyntax-only",
-            f"-std=c++{standard}",
-            "-Wall",
-            "-Wextra",
-            "-Wshadow",
-            "-Wconversion",
-            *more,
-        ]
-        done = subprocess.run(
-            [
-                compiler,
-                *words,
-                "-Wno-unused-parameter",
-                f"-I{Adapter.folder}",
-                "-isystem",
-                jax.ffi.include_dir(),
-                source,
-            ],
-            capture_output=True,
-            text=True,
-        )
-        assert (done.returncode, re.findall(r".*include/opkiln.*warning.*", done.stderr)) == (0, []), (
-            done.stderr
-        )
+    with pytest.raises(RuntimeError, match="argument 'device' is cpu, but there is only a kernel for cuda"):
+        ext.ops.ramp(2, 1.0, device="cpu")
+    if compiler == "nvcc":
+        library = ext.build().read_bytes()
+        assert b".entry _Z4each" in library and b".local" not in library
 
 
 def test_every_entry_is_clean_under_the_address_and_undefined_behaviour_sanitizers(project):

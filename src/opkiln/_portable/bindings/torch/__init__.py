@@ -37,7 +37,7 @@ def bind(operator: Operator) -> Bound:
     lists = tuple(parameter for parameter in schema.arrays if parameter.is_list)
     numbers = [p for p in schema.scalars if p.kind is not str and not p.is_list]
     ranges: tuple[Any, ...] = tuple((p.position, p.kind, *p.bounds) for p in numbers)
-    has_only_numbers = len(numbers) == len(schema.scalars) and "out_dtype" not in schema.options
+    is_simple = len(numbers) == len(schema.scalars) and not lists and "out_dtype" not in schema.options
     returns_results = schema.public == schema.results
 
     def call(arguments: Sequence[Any], padded: bool) -> Any:
@@ -47,8 +47,6 @@ def bind(operator: Operator) -> Bound:
                 name.expect_gradients()
         if positions and private.is_in_forward_mode():
             name.expect_gradients()
-        for parameter in lists:
-            parameter.items(arguments[parameter.position])
         if is_dynamo_compiling():
             return call_with_odd_scalars(arguments, padded)
         try:
@@ -56,11 +54,7 @@ def bind(operator: Operator) -> Bound:
                 value = arguments[position]
                 if type(value) is not kind or not low <= value <= high:
                     return call_with_odd_scalars(arguments, padded)
-            return (
-                overloads[padded](*arguments)
-                if has_only_numbers
-                else call_with_odd_scalars(arguments, padded)
-            )
+            return overloads[padded](*arguments) if is_simple else call_with_odd_scalars(arguments, padded)
         except RuntimeError:
             _require_tensors(schema, arguments)
             raise
@@ -68,6 +62,8 @@ def bind(operator: Operator) -> Bound:
     def call_with_odd_scalars(arguments: Sequence[Any], padded: bool) -> Any:
         """Checks and converts scalars that torch would truncate or cast, and then calls the operator."""
         inputs = list(arguments)
+        for parameter in lists:  # torch would take a tensor's rows for its items
+            parameter.items(inputs[parameter.position])
         for parameter in schema.scalars:
             inputs[parameter.position] = _scalar(
                 parameter, inputs[parameter.position], parameter.position in floats

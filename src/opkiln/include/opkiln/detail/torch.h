@@ -286,8 +286,11 @@ OPKILN_PLUMBING void call(const Binding &binding, uint64_t *stack, const Extras 
   for (; inputs < count && now.is_input(inputs); ++inputs)
     room += extras.length_of ? (now.*extras.length_of)(inputs, stack[inputs]) : 0;
   constexpr size_t each = sizeof(OpkilnValue) + sizeof(Kind) + sizeof(Held) + sizeof(Span) + 3 * sizeof(int64_t);
-  now.values = static_cast<OpkilnValue *>(__builtin_calloc(static_cast<size_t>(room), each));
-  if (!now.values) return now.shim.check(false, "", "", 0, "opkiln is out of memory.");
+  const size_t bytes = static_cast<size_t>(room) * each;
+  const bool is_long = room > OPKILN_MOST_PARAMETERS;
+  void *const memory = is_long ? __builtin_malloc(bytes) : __builtin_alloca(bytes);
+  if (!memory) return now.shim.check(false, "", "", 0, "opkiln is out of memory.");
+  now.values = static_cast<OpkilnValue *>(__builtin_memset(memory, 0, bytes));
   now.kinds = reinterpret_cast<Kind *>(now.values + room);
   now.held = reinterpret_cast<Held *>(now.kinds + room);
   now.numbers = reinterpret_cast<int64_t *>(now.held + room);
@@ -318,7 +321,7 @@ OPKILN_PLUMBING void call(const Binding &binding, uint64_t *stack, const Extras 
     if (own.given) now.shim.release(own.given);
     if (own.made) (now.parameters[own.parameter].kind == 's' ? now.shim.release_string : now.shim.release)(own.made);
   }
-  __builtin_free(now.values);
+  if (is_long) __builtin_free(memory);
   if (!succeeded) now.shim.check(false, "", "", 0, error);
 }
 
