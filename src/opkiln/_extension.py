@@ -107,11 +107,25 @@ class Extension:
         """Decorates `fn(*inputs)`, which gets shapes in place of arrays and returns a tuple of output shapes."""
         return self._callback("shape", name)
 
-    def vjp(self, name: str) -> Callable[[_Callback], _Callback]:
-        """Decorates `fn(grads, outputs, *inputs)`, which returns a tuple with a gradient or None per input array."""
-        return self._callback("vjp", name)
+    def vjp(self, name: str, saves: Iterable[str] | None = None) -> Callable[[_Callback], _Callback]:
+        """Decorates `fn(grads, outputs, *inputs)`, which returns a tuple with a gradient or None per input array.
 
-    def _callback(self, kind: str, name: str) -> Callable[[_Callback], _Callback]:
+        `saves` names the inputs and outputs whose data it needs. By default all are kept for it.
+        """
+        if saves is None:
+            return self._callback("vjp", name)
+        names = tuple(saves) if isinstance(saves, Iterable) and not isinstance(saves, str) else None
+        if names is None or not all(isinstance(each, str) for each in names):
+            raise DeclarationError(
+                f"extension {self.name!r}: 'saves' must be a list of names, such as ['x', 'y'], not {saves!r}."
+            )
+        return self._callback("vjp", name, tuple(sorted(names)))
+
+    def jvp(self, name: str) -> Callable[[_Callback], _Callback]:
+        """Decorates `fn(tangents, outputs, *inputs)`, which returns a tuple with a tangent for each output."""
+        return self._callback("jvp", name)
+
+    def _callback(self, kind: str, name: str, saves: object = None) -> Callable[[_Callback], _Callback]:
         if self._handle.request.framework != "portable":
             raise DeclarationError(
                 f"extension {self.name!r}: ext.{kind} is for framework='portable'. "
@@ -125,7 +139,7 @@ class Extension:
         def add(fn: _Callback) -> _Callback:
             if not callable(fn):
                 raise DeclarationError(f"extension {self.name!r}: ext.{kind} needs a function, not {fn!r}.")
-            self._handle.add_callback(kind, name, fn)
+            self._handle.add_callback(kind, name, fn, saves)
             return fn
 
         return add
@@ -209,18 +223,19 @@ def load_inline(
     *,
     cuda_code: str | None = None,
     vjp: Mapping[str, Callable[..., Any]] = {},
+    jvp: Mapping[str, Callable[..., Any]] = {},
     shape: Mapping[str, Callable[..., Any]] = {},
     **fields: Unpack[Fields],
 ) -> Operators:
     """Does what `load` does, from a string of C++ and one of CUDA.
 
-    `vjp` and `shape` give portable operators, by name, the functions that `ext.vjp` and `ext.shape` decorate.
+    `vjp`, `jvp` and `shape` give portable operators, by name, what the methods of those names decorate.
     """
     if not isinstance(code, str) or not isinstance(cuda_code, str | None):
         raise DeclarationError(f"extension {name!r}: 'code' and 'cuda_code' must be strings.")
     texts = {"main.cpp": code, **({"cuda.cu": cuda_code} if cuda_code else {})}
     extension = _with_handle(_declare(name, fields, _callers_folder(), texts))
-    for kind, functions in (("vjp", vjp), ("shape", shape)):
+    for kind, functions in (("vjp", vjp), ("jvp", jvp), ("shape", shape)):
         if not isinstance(functions, Mapping):
             raise DeclarationError(
                 f"extension {name!r}: {kind!r} must name each function's operator, as in {kind}={{'scale': fn}}."

@@ -115,8 +115,12 @@ class Handle:
         self.hooks.run(loaded)
         return loaded
 
-    def add_callback(self, kind: str, name: str, function: Callable[..., Any]) -> None:
+    def add_callback(self, kind: str, name: str, function: Callable[..., Any], saves: object = None) -> None:
         self.callbacks[kind, name] = function
+        if saves is not None:
+            self.callbacks["saves", name] = saves
+        elif kind == "vjp":
+            self.callbacks.pop(("saves", name), None)
         if loaded := self.hooks.visible():
             self._activate(loaded)
 

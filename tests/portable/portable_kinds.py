@@ -26,7 +26,7 @@ def sum_all_gradients(grads, outputs, xs):
 
 @ext.vjp("cube")
 def cube_gradients(grads, outputs, x, by):
-    (grad,), (square, _) = grads, outputs
+    (_, grad), (square, _) = grads, outputs
     return (3 * by * square * grad,)
 
 

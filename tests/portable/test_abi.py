@@ -13,6 +13,7 @@ import torch
 
 import opkiln
 from opkiln._portable import Adapter, abi
+from opkiln._portable.bindings.numpy import entry as numpy_entry
 from opkiln._portable.bindings.torch import entry
 from tests.stored.freeze import sources_of
 from tests.support import clang
@@ -28,24 +29,27 @@ FROZEN = {
     "OpkilnCall": "values=0 stream=8 device_index=16 threads=24 error=64 allocator=72",
     "OpkilnKernel": "count=0 parameters=8 run=16 xla_handler=24 body=32 owner=40",
     "OpkilnTorchEntry": "function=0 binding=8",
-    "OpkilnOperator": "rule=0 file=8 line=16 device_type=24 count=32 kernels=40 torch=48 next=80 torch_call=88",
+    "OpkilnOperator": "rule=0 file=8 line=16 device_type=24 count=32 kernels=40 torch=48 next=80 torch_call=88 numpy_call=96",
     "OpkilnLibrary": "size=0 needs=8 parameter_size=16 value_size=24 call_size=32 kernel_size=40 operator_size=48 "
-    "torch_binding_size=56 operators=64",
+    "torch_binding_size=56 operators=64 numpy_binding_size=72 read_numpy_binding=80",
     "Step": "code=0 parameter=8 first=16 second=24",
     "xla::Source": "kind=0 index=8 size=16 word=24",
+    "numpy::Binding": "ndarray=0 error_type=64 call=72 raise=160 header=168 count=176 kernels=184 dtypes=192 steps=200 "
+    "returned_count=208 returned=216 threads=224 allocator=264",
     "torch::Kind": "dtype=0 layout=4 device_type=8 device_index=12",
     "torch::Binding": "shim=0 names=8 count=16 kernels=24 kinds=32 steps=40 decide=48 call=56 item_steps=64 initial=72 "
     "chosen_output=80 takes_device=88 byte_dtype=96 count_dtype=100",
     "torch::Shim": "dim=0 sizes=8 dtype=16 layout=24 device_type=32 device_index=40 is_contiguous=48 const_data=56 "
     "mutable_data=64 empty_strided=72 copy=80 release=88 parallel_for=96 current_stream=104 strides=112 list_size=120 "
-    "list_item=128 release_list=136 string_text=144 string_length=152 release_string=160 release_optional=168 check=176",
+    "list_item=128 release_list=136 string_text=144 string_length=152 release_string=160 release_optional=168 check=176 view=184",
 }
 MIRRORS = {
     "OpkilnParameter": abi._Parameter, "OpkilnValue": abi.Value, "OpkilnBlock": abi.Block, "OpkilnCall": abi.Call,
     "OpkilnAllocator": abi.Allocator, "OpkilnKernel": abi._Kernel, "OpkilnTorchEntry": abi.TorchEntry,
     "OpkilnOperator": abi._Operator, "OpkilnLibrary": abi._Library, "torch::Kind": entry._Kind, "torch::Binding": entry.Binding,
+    "numpy::Binding": numpy_entry.Binding,
 }  # fmt: skip
-NUMBERS = {"STRIDED": 1, "OPTIONAL": 2, "LIST": 4, "ABSENT": 1, "BOUNDED": 2, "COPY": 4, "MOST_SIZES": 512, "ERROR_LENGTH": 1024}  # fmt: skip
+NUMBERS = {"STRIDED": 1, "OPTIONAL": 2, "LIST": 4, "ABSENT": 1, "BOUNDED": 2, "COPY": 4, "BROADCAST": 8, "MOST_SIZES": 512, "ERROR_LENGTH": 1024}  # fmt: skip
 ADD = """#include <opkiln/op.h>
     void add(opkiln::In<float> x, opkiln::InOut<float> y, opkiln::InOut<float> z, double by) {
       OPKILN_CHECK(by != 13, "unlucky");
@@ -72,7 +76,7 @@ def test_the_layout_is_frozen_in_cxx_and_in_python(project):
         assert [str(getattr(mirror, field).offset) for field in shared] == [
             offsets[name][field] for field in shared
         ]
-        assert len(mirror._fields_) - len(shared) == (2 if name == "OpkilnCall" else 0)
+        assert len(mirror._fields_) - len(shared) == (2 if name in ("OpkilnCall", "numpy::Binding") else 0)
     assert {name: getattr(abi, name) for name in NUMBERS} == NUMBERS
 
 
@@ -156,7 +160,7 @@ def test_a_library_of_the_first_abi_runs_and_may_be_replaced_by_one_of_the_secon
 
 def test_a_library_whose_structures_have_grown_runs_unless_it_needs_more(project):
     later = shutil.copytree(Adapter.folder, project.root / "later")
-    for name in ("abi.h", "torch.h"):
+    for name in ("abi.h", "torch.h", "numpy.h"):
         text = (path := later / "opkiln/detail" / name).read_text()
         grown = r"(?s)(struct (?:Opkiln(?:Parameter|Value|Call|Kernel|Operator|Library)|Binding) \{.*?)\n\};"
         path.write_text(re.sub(grown, r"\1\n  uint8_t appended[21];\n};", text))
@@ -164,7 +168,7 @@ def test_a_library_whose_structures_have_grown_runs_unless_it_needs_more(project
                   'OPKILN_OP("second(x[n]) -> y[<=1]", f);')  # fmt: skip
     ext = project.extension("later", "a.cpp", framework="portable", include_dirs=["later"], cflags=["-O0"])
 
-    assert ext.ops.add._operator.schema.first.layout[1:] == (25, 88, 120, 128)
+    assert ext.ops.add._operator.schema.first.layout[1:] == (25, 88, 120, 128, 312)
     for make in (np.array, torch.tensor, jax.numpy.array):
         x, y, z = (make(np.float32([n])) for n in (1, 2, 3))
         assert [found.item() for found in (*ext.ops.add(x, y, z, 2), ext.ops.second([y, x]))] == [4, 4, 1]

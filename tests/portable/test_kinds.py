@@ -362,8 +362,11 @@ def test_gradients_pass_optional_arrays_lists_and_saved_outputs(framework):
         ]
 
 
-def test_a_second_derivative_through_a_saved_output_raises():
-    paddle, problem = import_paddle(), "output 'square' is a Saved<T>, which has no derivative"
+def test_a_second_derivative_raises_if_the_vjp_ignores_a_saved_outputs_gradient():
+    paddle, problem = (
+        import_paddle(),
+        "output 'square' is a Saved<T>, and a higher derivative passes through it",
+    )
     x = paddle.to_tensor([2.0], stop_gradient=False)
 
     for second in (

@@ -25,7 +25,7 @@ def registration(rule, *signatures, place="a.cpp:3", device="cpu"):
         kernel.flags = tuple(map(int, flags))
         kernel.roles, kernel.device, kernel.place = "".join(roles), device, place
         kernels.append(kernel)
-    return abi.Registration(rule, place, kernels, abi.FIRST_LAYOUT, (), None)
+    return abi.Registration(rule, place, kernels, abi.FIRST_LAYOUT, (), None, None)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
 
 
-Callbacks = dict[tuple[str, str], Callable[..., Any]]
-"""The functions of `ext.shape` and `ext.vjp`, by that word and the operator's name."""
+Callbacks = dict[tuple[str, str], Any]
+"""The functions of `ext.shape`, `ext.vjp` and `ext.jvp`, and a vjp's `saves`, by that word and the operator's name."""
 
 
 class Opened(NamedTuple):

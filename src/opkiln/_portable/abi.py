@@ -18,7 +18,7 @@ MOST_STRIDED_AXES = 8
 ERROR_LENGTH = 1024
 IN, IN_OUT, SCALAR, OUT, SAVED, SCRATCH = "imsokw"
 STRIDED, OPTIONAL, LIST = 1, 2, 4
-ABSENT, BOUNDED, COPY = 1, 2, 4
+ABSENT, BOUNDED, COPY, BROADCAST = 1, 2, 4, 8
 DEVICES = {1: "cpu", 2: "cuda"}
 
 _KINDS = {b"i": "int", b"u": "uint", b"f": "float", b"B": "bfloat", b"c": "complex"}
@@ -89,6 +89,7 @@ class _Operator(ctypes.Structure):
         ("torch", TorchEntry * 2),
         ("next", c_void_p),
         ("torch_call", c_void_p),
+        ("numpy_call", c_void_p),
     )
 
 
@@ -97,6 +98,8 @@ class _Library(ctypes.Structure):
         *((name, c_uint64) for name in ("size", "needs", "parameter_size", "value_size", "call_size")),
         *((name, c_uint64) for name in ("kernel_size", "operator_size", "torch_binding_size")),
         ("operators", c_void_p),
+        ("numpy_binding_size", c_uint64),
+        ("read_numpy_binding", c_void_p),
     )
 
 
@@ -108,9 +111,10 @@ class Layout(NamedTuple):
     value: int
     call: int
     torch_binding: int
+    numpy_binding: int
 
 
-FIRST_LAYOUT = Layout(1, 3, 40, 72, 56)
+FIRST_LAYOUT = Layout(1, 3, 40, 72, 56, 0)
 
 
 @functools.cache
@@ -153,6 +157,7 @@ class Registration(NamedTuple):
     layout: Layout
     torch_entries: Sequence[TorchEntry]
     torch_call: int | None
+    numpy_call: int | None
 
 
 def registrations(entry: Any, version: int) -> Iterator[Registration]:
@@ -164,15 +169,18 @@ def registrations(entry: Any, version: int) -> Iterator[Registration]:
         if library.needs:
             raise LoadError("its operators use something that needs a newer opkiln. Upgrade opkiln.")
         sizes = (library.parameter_size, library.value_size, library.call_size, library.torch_binding_size)
-        address, layout = library.operators, Layout(version, *sizes)
+        address, layout = library.operators, Layout(version, *sizes, library.numpy_binding_size)
+        library.read_numpy_binding = ctypes.cast(ctypes.pythonapi.PyLong_AsVoidPtr, c_void_p)
     while address:
         found = _Operator.from_address(address)
         address, place = found.next, f"{os.fsdecode(found.file)}:{found.line}"
         # The first ABI said only whether the device is a GPU. One that opkiln does not know gets no arrays.
         if device := DEVICES.get(found.device_type + (version == 1)):
             kernels = [Kernel(kernel, device, place, layout) for kernel in found.kernels[: found.count]]
-            rule, torch_call = found.rule.decode(errors="replace"), found.torch_call if version > 1 else None
-            yield Registration(rule, place, kernels, layout, found.torch, torch_call)
+            calls = (found.torch_call, found.numpy_call) if version > 1 else (None, None)
+            yield Registration(
+                found.rule.decode(errors="replace"), place, kernels, layout, found.torch, *calls
+            )
 
 
 def scalar_bits(scalar: float) -> int:

@@ -101,8 +101,8 @@ class Kernels:
             places[0][0].refuse(f"is on {devices[0]}, but 'device' is {named}. Move it.", places[0][1])
         if not places and not named and self._results:
             raise OpkilnError(
-                f"{self._name}: no argument is an array, so name the device: device=x.device with any array x, "
-                'or device="cpu" for NumPy.'
+                f"{self._name}: no argument is an array, so name the device: pass device= a torch.device, "
+                'one of jax.devices(), a place of Paddle, or "cpu" for NumPy.'
             )
         return devices[0] if places else named or self.all[0].device
 
@@ -131,7 +131,11 @@ class Kernels:
 
 def dtype_name(dtype: Any) -> str:
     """Returns the name of any framework's dtype or scalar type."""
-    return dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
+    if isinstance(dtype, type):
+        return {"float": "float64", "int": "int64", "complex": "complex128"}.get(
+            dtype.__name__, dtype.__name__
+        )
+    return str(dtype).rpartition(".")[2]
 
 
 def _dtypes(kernel: abi.Kernel, parameters: Sequence[Parameter]) -> tuple[str, ...]:

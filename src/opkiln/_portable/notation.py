@@ -36,6 +36,8 @@ class Argument(NamedTuple):
     """None without brackets: a scalar, an input of any shape, or an output that `ext.shape` decides."""
     bounded_axis: int | None
     """That of the size with `<=`. It is negative if it comes after a `...`."""
+    rest: str
+    """What its `...` was written as: "..." or "*"."""
     defaults: tuple[Any, ...]
     """Its default, or nothing."""
     text: str
@@ -49,7 +51,7 @@ class Rule(NamedTuple):
 
     def meaning(self) -> object:
         """Returns a value that is equal for two rules that differ only in spacing."""
-        return [[argument[:4] for argument in side] for side in (self.inputs, self.outputs)]
+        return [[argument[:5] for argument in side] for side in (self.inputs, self.outputs)]
 
 
 def on_one_line(text: str) -> str:
@@ -128,8 +130,9 @@ class _Side:
         self._whole, self._start = whole, start
         if parentheses := re.search(r"\w *\( *\)", text if start else text.partition("(")[2]):
             raise RuleError("a shape goes in square brackets.", whole.find(parentheses[0], start))
-        # A call stands in for `x[]`, a slice for `<=`, and a comparison for a default.
+        # A call stands in for `x[]`, a slice for `<=`, a comparison for a default, and a name for `*`.
         python = re.sub(r"\[( *)\]", r"(\1)", text.strip()).replace("<=", " :").replace("=", "<")
+        python = re.sub(r"([\[,] *)\*(?= *[,\]])", r"\1_", python)
         try:
             self.tree = ast.parse(python, mode="eval").body
         except SyntaxError as error:
@@ -143,34 +146,35 @@ class _Side:
         if isinstance(whole, ast.Compare) and len(whole.ops) == 1 and isinstance(whole.ops[0], ast.Lt):
             node, defaults = whole.left, [self._default(whole.comparators[0])]
         sizes: tuple[Size | EllipsisType, ...] | None = None
-        named, bounded_axis = node, None
+        named, bounded_axis, rest = node, None, "..."
         if isinstance(node, ast.Call) and not node.args and not node.keywords:
             named, sizes = node.func, ()
         elif isinstance(node, ast.Subscript):
-            named, (sizes, bounded_axis) = node.value, self._shape(node)
-        if not isinstance(named, ast.Name):
+            named, (sizes, bounded_axis, rest) = node.value, self._shape(node)
+        if not isinstance(named, ast.Name) or self._text_of(named) == "*":
             self._refuse(node, "expected a name, and for an array its shape in square brackets: x[n, 3].")
         return Argument(
-            named.id, sizes, bounded_axis, tuple(defaults), self._text_of(whole), self._column_of(whole)
+            named.id, sizes, bounded_axis, rest, tuple(defaults), self._text_of(whole), self._column_of(whole)
         )
 
-    def _shape(self, node: ast.Subscript) -> tuple[tuple[Size | EllipsisType, ...], int | None]:
+    def _shape(self, node: ast.Subscript) -> tuple[tuple[Size | EllipsisType, ...], int | None, str]:
         items = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
         sizes: list[Size | EllipsisType] = []
-        bounded = []
+        bounded, rest = [], "..."
         for axis, item in enumerate(items):
             if isinstance(item, ast.Slice) and item.upper and not item.lower and not item.step:
                 bounded.append(axis - len(items) if ... in sizes else axis)
                 sizes.append(self._size(item.upper))
+            elif self._text_of(item) in ("...", "*"):
+                rest = self._text_of(item)
+                sizes.append(...)
             else:
-                sizes.append(
-                    ... if isinstance(item, ast.Constant) and item.value is ... else self._size(item)
-                )
+                sizes.append(self._size(item))
         if sizes.count(...) > 1:
-            self._refuse(node, "a shape may have only one '...'. Name the other sizes.")
+            self._refuse(node, "a shape may have only one '...' or '*'. Name the other sizes.")
         if len(bounded) > 1:
             self._refuse(node, "a shape may have only one <=. Give the other sizes exactly.")
-        return tuple(sizes), bounded[0] if bounded else None
+        return tuple(sizes), bounded[0] if bounded else None, rest
 
     def _default(self, node: ast.expr) -> Any:
         text = self._text_of(node)
@@ -197,7 +201,7 @@ class _Side:
     def _size(self, node: ast.expr, depth: int = 0) -> Size:
         if depth > MOST_DEPTH:
             self._refuse(node, f"it nests more than {MOST_DEPTH} deep. Simplify it.")
-        if isinstance(node, ast.Name):
+        if isinstance(node, ast.Name) and self._text_of(node) != "*":
             return node.id
         if isinstance(node, ast.Constant) and type(node.value) is int and node.value < 2**63:
             return node.value

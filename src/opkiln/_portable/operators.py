@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
-from opkiln._base.tracing import runs_while_tracing
+from opkiln._base.tracing import runs_while_tracing, unchanged_by_paddle
 from opkiln._formats import Library
 from opkiln._portable.notation import on_one_line
 from opkiln._portable.schema import Schema
@@ -29,13 +29,22 @@ class Operator:
     bindings: dict[str, Bound]
     """By framework, each made when its first array comes."""
     on_torch: Bound
+    on_numpy: Bound
+    ndarray: type | None
+    """NumPy's type of array, once `on_numpy` is bound."""
 
     def __init__(self, schema: Schema, library: Library, frameworks: Bindings) -> None:
         self.schema, self.library, self._frameworks = schema, library, frameworks
         self.shapes = ShapeRule(schema)
         self.vjp: Callable[..., Any] | None = None
+        self.jvp: Callable[..., Any] | None = None
+        self.saves: Collection[str] | None = None
+        """The inputs and outputs that the vjp needs, or None for all."""
         self.forget_bindings()
         self.function = Function(self, False)
+
+    def callbacks(self) -> tuple[object, ...]:
+        return self.vjp, self.jvp, self.saves, self.shapes.function
 
     @runs_while_tracing
     def bind_torch(self) -> None:
@@ -43,7 +52,7 @@ class Operator:
             self.on_torch = self._binding("torch")
 
     def forget_bindings(self) -> None:
-        self.bindings = {}
+        self.bindings, self.ndarray = {}, None
         # A new object, which code that torch has compiled notices.
         self.on_torch = lambda arguments, padded: self.on_other(arguments, padded)
 
@@ -70,6 +79,7 @@ class Function:
         self.__doc__ = on_one_line(schema.first.rule)
         self.padded = Function(operator, True) if schema.bounded and not is_padded else self
 
+    @unchanged_by_paddle
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         operator, first = self._operator, self._first
         if named or len(arguments) != self._arity:
@@ -78,6 +88,8 @@ class Function:
             # Two steps, since torch.compile runs the first and follows the second.
             operator.bind_torch()
             return operator.on_torch(arguments, self._is_padded)
+        if type(arguments[first]) is operator.ndarray:
+            return operator.on_numpy(arguments, self._is_padded)
         return operator.on_other(arguments, self._is_padded)
 
     def _is_for_torch(self, arguments: Sequence[Any]) -> bool:

@@ -32,7 +32,9 @@ class Parameter:
         self, operator: str, position: int, argument: Argument, kernels: Sequence[abi.Kernel]
     ) -> None:
         self.operator, self.position, self.role = operator, position, kernels[0].roles[position]
-        self.name, self.sizes, self.bounded_axis, defaults, self.text, self.column = argument
+        self.name, self.sizes, self.bounded_axis, self.rest, defaults, self.text, self.column = argument
+        self.star = (self.sizes or ()).index(...) if self.rest == "*" else None
+        """The first axis of its `*`, if it has one."""
         flags = kernels[0].flags[position]
         self.is_list, self.is_optional = bool(flags & abi.LIST), bool(flags & abi.OPTIONAL)
         self.is_strided = any(kernel.flags[position] & abi.STRIDED for kernel in kernels)
@@ -100,7 +102,7 @@ class Parameter:
 
     def refuse_derivative(self, item: int | None = None) -> NoReturn:
         self.refuse(
-            "is a tensor that may be differentiated, but a scalar has no derivative. Pass a number, "
+            "is a tensor that may be differentiated or mapped, but a scalar is one constant. Pass a number, "
             f"or make it an array: In<T> in C++ and {self.name}[] in the rule.",
             item,
         )

@@ -60,20 +60,35 @@ def open_library(library: Library, context: LoadContext) -> Opened:
 
 def _give_callbacks(operators: Mapping[str, Operator], request: Request, callbacks: Callbacks) -> None:
     for (kind, name), function in list(callbacks.items()):
-        operator = operators.get(name)
-        if not operator and request.cuda == "optional":  # its only kernel may be the GPU's
+        operator, saves = operators.get(name), callbacks.get(("saves", name)) if kind == "vjp" else None
+        if kind == "saves" or (
+            not operator and request.cuda == "optional"
+        ):  # its only kernel may be the GPU's
             continue
-        if not operator or (kind == "vjp" and operator.schema.changed):
+        if not operator or (problem := _problem_of(operator, kind, saves)):
             del callbacks[kind, name]  # so that the corrected one is not held up by it
             hint = did_you_mean(name, operators) or f" It has: {', '.join(operators)}."
             raise LoadError(
-                f"@ext.vjp({name!r}) is for an operator with an InOut<T>, which cannot have a gradient. Use Out<T>."
-                if operator
-                else f"@ext.{kind}({name!r}) names no operator of it.{hint}"
+                f"@ext.{kind}({name!r}) {problem if operator else f'names no operator of it.{hint}'}"
             )
-        if kind == "vjp" and operator.vjp is not function:
-            operator.vjp = function
-            operator.forget_bindings()
-        elif kind == "shape" and operator.shapes.function is not function:
+        before = operator.callbacks()
+        if kind == "shape":
             operator.shapes.function = function
+        elif kind == "vjp":
+            operator.vjp, operator.saves = function, saves
+        else:
+            operator.jvp = function
+        if operator.callbacks() != before:
             operator.forget_bindings()
+
+
+def _problem_of(operator: Operator, kind: str, saves: Collection[str] | None) -> str | None:
+    schema = operator.schema
+    if kind != "shape" and schema.changed:
+        return "is for an operator with an InOut<T>, which cannot have a gradient. Use Out<T>."
+    arrays = [parameter.name for parameter in (*schema.arrays, *schema.results)]
+    for name in saves or ():
+        if name not in arrays and name not in (parameter.name for parameter in schema.scalars):
+            hint = did_you_mean(name, arrays) or f" It may list: {', '.join(arrays)}."
+            return f"saves {name!r}, which is no input or output that can be kept.{hint}"
+    return None

@@ -36,6 +36,10 @@ class Schema:
         self.scalars = [parameter for parameter in self.inputs if parameter.role == abi.SCALAR]
         self.changed = [parameter for parameter in self.inputs if parameter.role == abi.IN_OUT]
         self.results = [parameter for parameter in self.outputs if parameter.role != abi.SCRATCH]
+        self.saved = [parameter for parameter in self.outputs if parameter.role == abi.SAVED]
+        starred = [parameter for parameter in self.arrays if parameter.star is not None]
+        self.has_star = bool(starred)
+        self.broadcasts = len(starred) > 1 or any(parameter.is_list for parameter in starred)
         self.bounded = [parameter for parameter in self.outputs if parameter.bounded_axis is not None]
         self.certain = [p for p in self.arrays if not p.is_list and not p.is_optional]
         """The inputs that are an array in every call."""
@@ -52,6 +56,7 @@ class Schema:
         self.public = [parameter for parameter in returned if parameter.role in (abi.IN_OUT, abi.OUT)]
         self._names = [*(parameter.name for parameter in self.inputs), *self.options]
         self._heading = f"{self.name}({', '.join(parameter.text for parameter in self.inputs)})"
+        self._result_indices = [self._indices_of_results(padded) for padded in (False, True)]
         self._returned = [self._indices_of_returned(padded) for padded in (False, True)]
 
     def bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -66,7 +71,7 @@ class Schema:
             return tuple(arguments)
         for name in named:
             if name not in self._names[len(arguments) :]:
-                raise TypeError(f"{self._heading} got an unexpected {name!r}")
+                raise TypeError(f"{self._heading} got an unexpected {name!r} among its keyword arguments")
         values = list(arguments)
         for parameter in self.inputs[len(arguments) :]:
             if parameter.name not in named and not parameter.has_default:
@@ -123,18 +128,22 @@ class Schema:
 
     def result_indices(self, padded: bool) -> list[tuple[Parameter, int, bool]]:
         """Returns each output but the scratch, its index among the results, and whether its count follows."""
+        return self._result_indices[padded]
+
+    def returned(self, arguments: Sequence[Any], results: Sequence[Any], padded: bool = False) -> Any:
+        """Picks what a call returns."""
+        values, indices = (*arguments, *results), self._returned[padded]
+        if len(indices) == 1:
+            return values[indices[0]]
+        return tuple([values[index] for index in indices]) if indices else None
+
+    def _indices_of_results(self, padded: bool) -> list[tuple[Parameter, int, bool]]:
         found, index = [], 0
         for parameter in self.results:
             is_counted = padded and parameter.bounded_axis is not None
             found.append((parameter, index, is_counted))
             index += 1 + is_counted
         return found
-
-    def returned(self, arguments: Sequence[Any], results: Sequence[Any], padded: bool = False) -> Any:
-        """Picks what a call returns."""
-        values = (*arguments, *results)
-        picked = tuple([values[index] for index in self._returned[padded]])
-        return picked if len(picked) > 1 else picked[0] if picked else None
 
     def _indices_of_returned(self, padded: bool) -> list[int]:
         start = len(self._names)

@@ -8,20 +8,19 @@ from typing import Any, NoReturn
 
 from opkiln._base.errors import OpkilnError
 from opkiln._portable import abi
+from opkiln._portable.batches import Shape, broadcast_shapes
 from opkiln._portable.kernels import Place, name_of
 from opkiln._portable.notation import RuleError, Size, items_in, names_in
 from opkiln._portable.parameters import Parameter
 from opkiln._portable.schema import Schema
 
-Shape = tuple[Any, ...]
 Arithmetic = Mapping[str, Callable[..., Any]]
-"""Each operation of a rule, and "holds", which decides a comparison of sizes."""
+"""Each operation of a rule, "holds", which decides a comparison of sizes, and "is_one" for broadcasting."""
 
 PLAIN: Arithmetic = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv, "min": min, "max": max,
-    "holds": bool,
+    "holds": bool, "is_one": lambda size: size == 1,
 }  # fmt: skip
-BATCH = "..."
 
 
 class ShapeRule:
@@ -54,13 +53,27 @@ class ShapeRule:
             advice = "Correct it, or leave the brackets out and give the shape with @ext.shape."
             _require_known(parameter, self._certain, advice)
 
+    def obstacle_to_splitting(self) -> str | None:
+        """Returns why a call cannot be split along its `*`, nor several be joined there, or None if it can."""
+        schema = self.schema
+        if not schema.has_star:
+            return "its rule has no *"
+        for parameter in (*schema.changed, *schema.results):
+            if parameter.star is None or parameter.bounded_axis is not None:
+                return (
+                    f"{parameter.text} has {'no *' if parameter.star is None else 'one count for all of it'}"
+                )
+        return "it has a shape function" if self.function else None
+
     def outputs(
         self, arguments: Sequence[Any], shapes: Sequence[Shape], arithmetic: Arithmetic = PLAIN
     ) -> list[Shape]:
         """Checks the shapes of a call's input arrays, and returns those of its outputs."""
         schema = self.schema
+        places = schema.places_in(arguments)
+        shapes = broadcast_shapes(places, shapes, arithmetic) if schema.broadcasts else shapes
         inputs = schema.with_arrays(arguments, shapes)[: len(schema.inputs)]
-        for (parameter, item), shape in zip(schema.places_in(arguments), shapes, strict=True):
+        for (parameter, item), shape in zip(places, shapes, strict=True):
             if parameter.is_strided and len(shape) > abi.MOST_STRIDED_AXES:
                 problem = (
                     f"has {len(shape)} dimensions, but a strided array may have {abi.MOST_STRIDED_AXES}."
@@ -149,7 +162,7 @@ class _Sizes:
             for size in sizes:
                 end = start + 1 + (len(shape) - len(sizes) if size is ... else 0)
                 if size is ...:
-                    self.known.setdefault(BATCH, (shape[start:end], (parameter, item)))
+                    self.known.setdefault(parameter.rest, (shape[start:end], (parameter, item)))
                 elif isinstance(size, str):
                     self.known.setdefault(size, (shape[start], (parameter, item)))
                 start = end
@@ -170,7 +183,7 @@ class _Sizes:
         shape: list[Any] = []
         try:
             for size in parameter.sizes:
-                shape += self.known[BATCH][0] if size is ... else [self._value(size)]
+                shape += self.known[parameter.rest][0] if size is ... else [self._value(size)]
         except ZeroDivisionError:
             parameter.refuse(f"is {parameter.text}, which divides by 0{self.origins(parameter)}.")
         return tuple(shape)
@@ -213,13 +226,13 @@ def _refuse(parameter: Parameter, item: int | None, shape: Shape, need: str) -> 
 
 def _names_of(parameter: Parameter) -> Iterator[str]:
     for size in parameter.sizes or ():
-        yield from [BATCH] if size is ... else names_in(size)
+        yield from [parameter.rest] if size is ... else names_in(size)
 
 
 def _given_by(parameter: Parameter) -> list[str]:
     """Returns the names that stand alone in a shape, and so can be read from it."""
     return [
-        BATCH if size is ... else size
+        parameter.rest if size is ... else size
         for size in parameter.sizes or ()
         if size is ... or isinstance(size, str)
     ]
@@ -229,7 +242,9 @@ def _require_known(parameter: Parameter, known: set[str], advice: str) -> None:
     for name in _names_of(parameter):
         if name not in known:
             raise RuleError(
-                f"no input gives the {name!r} of {parameter.text} in every call. {advice}", parameter.column
+                f"no input gives the {name!r} of {parameter.text} in every call, as an optional input or a list does "
+                f"not. {advice}",
+                parameter.column,
             )
 
 

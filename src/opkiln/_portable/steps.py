@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from ctypes import c_int64
+from typing import Any
 
 from opkiln._portable.abi import scalar_bits
 from opkiln._portable.notation import Size
 from opkiln._portable.parameters import Parameter
-from opkiln._portable.shapes import BATCH, ShapeRule
+from opkiln._portable.shapes import ShapeRule
 
 Step = tuple[str, int, int, int]
 
 _END, _ASK_PYTHON = (".", 0, 0, 0), ("?", 0, 0, 0)
 _CODES = {"min": "m", "max": "M"}
+
+
+def words_of(steps: Sequence[Step]) -> Any:
+    return (c_int64 * (4 * len(steps)))(
+        *(word for code, *operands in steps for word in (ord(code), *operands))
+    )
 
 
 class Steps:
@@ -29,7 +37,9 @@ class Steps:
                 if isinstance(size, str):
                     self._sources.setdefault(size, (":", parameter.position, start, start + 1))
                 elif size is ...:
-                    self._sources.setdefault(BATCH, (":", parameter.position, start, axis - len(sizes)))
+                    self._sources.setdefault(
+                        parameter.rest, (":", parameter.position, start, axis - len(sizes))
+                    )
 
     def of_call(self) -> list[Step]:
         """Returns the steps that check all but the lists of arrays, and give the outputs their shapes."""
@@ -55,7 +65,9 @@ class Steps:
     def _of_shapes(self, parameters: Sequence[Parameter], last: str) -> Iterator[Step]:
         for parameter in parameters:
             steps = [
-                s for size in parameter.sizes or () for s in self._of_size(BATCH if size is ... else size)
+                s
+                for size in parameter.sizes or ()
+                for s in self._of_size(parameter.rest if size is ... else size)
             ]
             if parameter.is_optional:
                 yield "j", parameter.position, len(steps) + 1, 0

@@ -20,14 +20,22 @@ NAMES = {
     "below_autograd": "_C._AutoDispatchBelowAutograd",
     "below_views": "_C._AutoDispatchBelowADInplaceOrView",
     "check": "_check",
+    "count_dispatch_modes": "_C._len_torch_dispatch_stack",
     "destroy_library": "library.Library._destroy",
     "dispatch_library": "_C._dispatch_library",
+    "has_function_mode": "_C._is_torch_function_mode_enabled",
     "increment_version": "_C._increment_version",
+    "is_any_autocast_on": "_C._is_any_autocast_enabled",
+    "is_profiling": "autograd._profiler_enabled",
+    "is_tracing": "_C._is_tracing",
+    "python_kernels": "library._impls",
     "register_fake": "library.Library._register_fake",
     "schemas_of": "_C._jit_get_schemas_for_operator",
+    "set_forward_mode": "autograd.forward_ad._set_fwd_grad_enabled",
     "SingleLevelFunction": "autograd.function._SingleLevelFunction",
     "tensor_functions": "_C._VariableFunctions",
     "TracingContext": "_guards.TracingContext",
+    "without_keys": "_C._ExcludeDispatchKeyGuard",
 }
 INDUCTOR_CONFIG = "torch._inductor.config"
 """The module that lists the functions whose compiled code may be cached on disk."""
@@ -46,3 +54,19 @@ def __getattr__(name: str) -> Any:
 
 def is_in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def builtin_of(overload: Any) -> Any:
+    """Returns the function that an overload calls."""
+    return overload._op
+
+
+def disconnect(overload: Any, refuse: Any) -> None:
+    """Has an overload, and the packet that it is in, call `refuse` in place of the dispatcher."""
+    overload._op = overload._op_dk = overload.overloadpacket._op = refuse
+    vars(overload).pop("_handle", None)
+
+
+def allow_overriding(library: Any) -> None:
+    """Has torch.library take other kernels for the keys that a library has given kernels so far."""
+    __getattr__("python_kernels").difference_update(library._op_impls)

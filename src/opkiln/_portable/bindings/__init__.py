@@ -11,6 +11,7 @@ from opkiln._base.errors import OpkilnError
 from opkiln._portable.bindings import latest
 from opkiln._portable.operators import Bound, Operator
 from opkiln._portable.schema import Schema
+from opkiln._portable.stand_ins import Unsaved
 from opkiln._spec.request import Request
 
 # Each has a module of its name here. NumPy is last, since JAX takes its arrays among its own.
@@ -21,16 +22,23 @@ _DEVICE_PACKAGES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "paddle": "
 def framework_of(schema: Schema, arguments: Sequence[Any]) -> str:
     """Returns the framework of a call's arrays, or else of its device."""
     if not (arrays := schema.arrays_in(arguments)):
-        return _framework_of_device(schema, schema.option("device", arguments))
+        return (
+            "jax"
+            if _has_tracer(arguments)
+            else _framework_of_device(schema, schema.option("device", arguments))
+        )
+    for stand_in in (array for array in arrays if isinstance(array, Unsaved)):
+        stand_in.refuse()
     for name, type_name in _ARRAY_TYPES.items():
         kind = getattr(sys.modules.get(name), type_name, ())
         if any(isinstance(array, kind) for array in arrays) or (name == "jax" and _has_tracer(arguments)):
             return name
+    if any(type(array).__module__.endswith("libpaddle.pir") for array in arrays):  # under to_static
+        return "paddle"
     if "numpy" in sys.modules and hasattr(arrays[0], "__array_interface__"):
         return "numpy"
     (parameter, item), found = schema.places_in(arguments)[0], type(arrays[0]).__name__
-    static = " Paddle's static graphs cannot call it." if found == "Value" else ""
-    parameter.refuse(f"must be an array of torch, JAX, Paddle or NumPy, not {found}.{static}", item)
+    parameter.refuse(f"must be an array of torch, JAX, Paddle or NumPy, not {found}.", item)
 
 
 def bind(operator: Operator, framework: str) -> Bound:
@@ -54,10 +62,10 @@ def _has_tracer(arguments: Sequence[Any]) -> bool:
 
 
 def _framework_of_device(schema: Schema, device: Any) -> str:
-    if device is None or device == "cpu":
-        return "numpy"
     if framework := _DEVICE_PACKAGES.get(type(device).__module__.partition(".")[0]):
         return framework
+    if device is None or device == "cpu":
+        return "numpy"
     raise OpkilnError(
         f"{schema.name}: argument 'device' is {device!r}, which names no framework. Pass a torch.device, one of "
         'jax.devices(), a place of Paddle, or "cpu" for NumPy.'

@@ -10,16 +10,20 @@ from ctypes import c_int64
 from typing import Any, Protocol
 
 from opkiln._platform import resources
-from opkiln._portable import abi
+from opkiln._portable import abi, batches
 from opkiln._portable.bindings import counts, overlap
 from opkiln._portable.kernels import Place
 from opkiln._portable.operators import Operator
 from opkiln._portable.parameters import Parameter
 from opkiln._portable.schema import Schema
+from opkiln._portable.shapes import PLAIN
 
 
 class Arrays(Hashable, Protocol):
     """How one framework's arrays are handled."""
+
+    module: Any
+    """The framework's array functions."""
 
     def accept(self, parameter: Parameter, item: int | None, value: Any) -> Any:
         """Returns the array for an argument. Raises if there is none."""
@@ -79,8 +83,8 @@ def run(operator: Operator, library: Arrays, given: Sequence[Any], padded: bool)
         values.all,
         stream=library.stream(device),
         device_index=int(device.partition(":")[2] or -1),
-        thread_limit=_thread_limit(),
-        allocator=_allocator(library, device),
+        thread_limit=thread_limit(),
+        allocator=allocator(library, device),
     )
     for (parameter, _), array, content in zip(places, arrays, passed, strict=True):
         if parameter.role == abi.IN_OUT:
@@ -94,6 +98,12 @@ def _as_the_kernel_takes_them(
 ) -> list[Any]:
     """Returns each input array, or a dense copy of it."""
     shared = set()
+    shapes = [tuple(array.shape) for array in arrays]
+    targets = batches.broadcast_shapes(places, shapes, PLAIN) if schema.broadcasts else shapes
+    arrays = [
+        array if target is shape else batches.expanded(library.module, parameter, array, target)
+        for (parameter, _), array, shape, target in zip(places, arrays, shapes, targets, strict=True)
+    ]
     if schema.changed:
         layouts = [
             overlap.Layout(library.address(x), x.shape, library.strides(x), x.itemsize) for x in arrays
@@ -156,7 +166,7 @@ def _words(numbers: Sequence[int]) -> Any:
 
 
 @functools.cache
-def _allocator(library: Arrays, device: str) -> abi.Allocator:
+def allocator(library: Arrays, device: str) -> abi.Allocator:
     """Returns what gives a kernel's workspaces. Each is an array of the framework's, kept until it is released."""
     kept = {}
 
@@ -173,7 +183,7 @@ def _allocator(library: Arrays, device: str) -> abi.Allocator:
     )
 
 
-def _thread_limit() -> int:
+def thread_limit() -> int:
     """Returns OMP_NUM_THREADS, or else the number of cores. Neither framework has a count of its own."""
     chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(chosen) if chosen.isdecimal() and int(chosen) else _cores()

@@ -4,38 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import marshal
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from opkiln._portable import abi
 from opkiln._portable.bindings import counts
-from opkiln._portable.bindings.jax.ffi import ffi_call
-from opkiln._portable.gradients import gradients
+from opkiln._portable.bindings.jax import primitives
+from opkiln._portable.bindings.jax.ffi import Call
 from opkiln._portable.kernels import dtype_name
 from opkiln._portable.operators import Bound, Operator
 from opkiln._portable.parameters import Parameter
-
-_Compute = Callable[[list[Any], dict[int, Any]], Any]
-"""Takes the input arrays and the traced scalars by position. Gives the changed arrays, then the results."""
-
-
-class _Static:
-    """A call's arguments with `...` in place of each array and traced scalar: what JAX compiles for."""
-
-    def __init__(self, arguments: Sequence[Any]) -> None:
-        # Their bytes tell -0.0 from 0.0, and take NaN for itself. This version writes equal values alike.
-        self.arguments, self._bytes = arguments, marshal.dumps(arguments, 2)
-
-    def __hash__(self) -> int:
-        return hash(self._bytes)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self._bytes == other._bytes
 
 
 def bind(operator: Operator) -> Bound:
@@ -44,14 +27,8 @@ def bind(operator: Operator) -> Bound:
     floats = [p.position for p in schema.scalars if p.kind is float and not p.is_list and takes_operands]
     first_floats: dict[int, str] = {}
 
-    def traced(static: _Static, arrays: list[Any], scalars: dict[int, Any]) -> Any:
-        axes = frozenset().union(*map(_varying_axes, (*arrays, *scalars.values())))
-
-        def compute(arrays: list[Any], scalars: dict[int, Any]) -> Any:
-            return [_varying_over(axes, y) for y in ffi_call(operator, static.arguments, arrays, scalars)]
-
-        operands = jax.tree.map(lambda operand: _varying_over(axes, operand), (arrays, scalars))
-        return _differentiable(operator, static.arguments, True, compute)(*operands)
+    def traced(call: Call, *operands: Any) -> list[Any]:
+        return primitives.apply(call, *operands)
 
     traced.__name__ = traced.__qualname__ = schema.name
     jitted = jax.jit(traced, static_argnums=0, inline=True)
@@ -77,25 +54,10 @@ def bind(operator: Operator) -> Bound:
             "out_dtype": None if out_dtype is None else dtype_name(out_dtype),
             "device": device and "named",
         }
-        static = _Static([*arguments[: len(schema.inputs)], *map(options.get, schema.options)])
-        changed = sum(parameter.role == abi.IN_OUT for parameter, _ in places)
-
-        def trim(arrays: list[Any], scalars: dict[int, Any]) -> Any:
-            found = jitted(static, arrays, scalars)
-            if any(map(_is_traced, found)):
-                schema.bounded[0].refuse(
-                    "has a length that depends on the data, which JAX cannot trace. "
-                    f"Call {schema.name}.padded(...), which gives it at full length, and its count."
-                )
-            return [*found[:changed], *counts.trimmed(schema, found[changed:], jnp.asarray)]
-
+        static = Call(operator, [*arguments[: len(schema.inputs)], *map(options.get, schema.options)])
+        compute = jitted if padded or not schema.bounded else _trimming(jitted)
         with contextlib.nullcontext() if arrays or device is None else jax.default_device(device):
-            if padded or not schema.bounded:
-                found = jitted(static, arrays, scalars)
-            else:
-                found = (trim if is_eager else _differentiable(operator, static.arguments, False, trim))(
-                    arrays, scalars
-                )
+            found = compute(static, *arrays, *map(scalars.get, static.traced))
         if not arrays and device is not None:
             found = [result if _is_traced(result) else jax.device_put(result, device) for result in found]
         new = iter(found)
@@ -105,19 +67,34 @@ def bind(operator: Operator) -> Bound:
     return call
 
 
+def _trimming(padded: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """Returns a function that cuts each output with a `<=` to its count. Its formulas see those lengths too."""
+
+    def trim(call: Call, *operands: Any) -> list[Any]:
+        schema, found = call.operator.schema, padded(call, *operands)
+        if any(map(_is_traced, found)):
+            schema.bounded[0].refuse(
+                "has a length that depends on the data, which JAX cannot trace. "
+                f"Call {schema.name}.padded(...), which gives it at full length, and its count."
+            )
+        changed = sum(parameter.role == abi.IN_OUT for parameter, _ in call.places)
+        return [*found[:changed], *counts.trimmed(schema, found[changed:], jnp.asarray)]
+
+    def differentiate(call: Call, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        given = [None if isinstance(tangent, SymbolicZero) else tangent for tangent in tangents]
+        results, found = primitives.with_tangents(call, False, trimming, primals, given)
+        zeros = (SymbolicZero(jax.typeof(result).to_tangent_aval()) for result in results)
+        return results, [
+            zero if tangent is None else tangent for tangent, zero in zip(found, zeros, strict=True)
+        ]
+
+    trimming: Any = jax.custom_jvp(trim, nondiff_argnums=(0,))
+    trimming.defjvp(differentiate, symbolic_zeros=True)
+    return trimming  # type: ignore[no-any-return]
+
+
 def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
-
-
-def _varying_axes(array: Any) -> frozenset[Any]:
-    """Returns the shard_map axes along which an array differs. An FFI call's results would count as replicated."""
-    described = jax.typeof(array)
-    return frozenset(described.mat.varying if hasattr(described, "mat") else described.vma)
-
-
-def _varying_over(axes: frozenset[Any], array: Any) -> Any:
-    missing = tuple(axes - _varying_axes(array))
-    return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 def _array(parameter: Parameter, item: int | None, value: Any) -> Any:
@@ -145,32 +122,3 @@ def _scalar(operator: Operator, parameter: Parameter, value: Any) -> Any:
     # A number of its dtype is refused as this would be.
     parameter.plain(1.0 if jnp.issubdtype(value.dtype, jnp.floating) else np.ones((), value.dtype))
     return value
-
-
-def _differentiable(operator: Operator, static: Sequence[Any], padded: bool, compute: _Compute) -> Any:
-    schema = operator.schema
-    function = jax.custom_vjp(compute)
-
-    def forward(marked: list[Any], marked_scalars: dict[int, Any]) -> Any:
-        for position, scalar in marked_scalars.items():
-            if scalar.perturbed and jnp.issubdtype(scalar.value.dtype, jnp.floating):
-                schema.inputs[position].refuse_derivative()
-        arrays, scalars = [array.value for array in marked], {at: s.value for at, s in marked_scalars.items()}
-        results = function(arrays, scalars)
-        return results, (arrays, scalars, results)
-
-    def backward(saved: Any, cotangents: Sequence[Any]) -> Any:
-        arrays, scalars, results = saved
-        arguments = [scalars.get(position, value) for position, value in enumerate(static)]
-        # An integer's gradient has a dtype of JAX's own, which no kernel takes.
-        grads = [
-            None if isinstance(g, jax.custom_derivatives.SymbolicZero) or g.dtype == jax.dtypes.float0 else g
-            for g in cotangents
-        ]
-        found = gradients(
-            schema, operator.vjp, jnp, schema.with_arrays(arguments, arrays), results, grads, padded
-        )
-        return found, dict.fromkeys(scalars)
-
-    function.defvjp(forward, backward, symbolic_zeros=True)
-    return function

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+import marshal
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 from opkiln._portable import abi
 from opkiln._portable.operators import Operator
@@ -19,67 +18,95 @@ from opkiln._portable.schema import Schema
 from opkiln._portable.shapes import PLAIN
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
-_ARITHMETIC = {**PLAIN, "min": jax.core.min_dim, "max": jax.core.max_dim}
+ARITHMETIC = {**PLAIN, "min": jax.core.min_dim, "max": jax.core.max_dim}
 _registered: set[str] = set()
 
 _Source = tuple[str, int, int, int]
 
 
-def _require_kernel(context: Any, array: Any, *, schema: Schema, kernels: Any, places: Any) -> list[Any]:
-    for platform in context.platforms or context.module_context.platforms:
-        schema.kernels.on(platform, kernels, places)
-    return [array]
+class Call:
+    """What JAX compiles for: a call's arguments, with `...` in place of each array and each traced scalar.
+
+    Its *operands* are those arrays, and then those scalars.
+    """
+
+    def __init__(self, operator: Operator, arguments: Sequence[Any], is_nested: bool = False) -> None:
+        self.operator, self.arguments, self.places = operator, arguments, operator.schema.places_in(arguments)
+        self.traced = [p.position for p in operator.schema.scalars if arguments[p.position] is ...]
+        self.is_nested = is_nested
+        """Whether a formula will read its Saved<T>, whose own derivative then counts."""
+        # The bytes tell -0.0 from 0.0, and take NaN for itself. This version writes equal values alike.
+        self._key = (operator, operator.callbacks(), marshal.dumps(list(arguments), 2), is_nested)
+
+    def __hash__(self) -> int:
+        return hash(self._key[2])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return self.operator.schema.name
+
+    def replace(self, *, is_nested: bool) -> Call:
+        return Call(self.operator, self.arguments, is_nested)
+
+    def filled(self, operands: Sequence[Any]) -> list[Any]:
+        """Returns the arguments with the operands in their places."""
+        arguments = self.operator.schema.with_arrays(self.arguments, operands)
+        for position, scalar in zip(self.traced, operands[len(self.places) :], strict=True):
+            arguments[position] = scalar
+        return arguments
+
+    def owners_of_results(self) -> list[Parameter]:
+        """Returns the parameter of each changed array and of each padded result."""
+        outputs = [
+            p for p, _, is_counted in self.operator.schema.result_indices(True) for _ in range(1 + is_counted)
+        ]
+        return [*(parameter for parameter, _ in self.places if parameter.role == abi.IN_OUT), *outputs]
 
 
-# It passes an array on unchanged. The device is known only when JAX lowers a program.
-_on_a_served_device = Primitive("opkiln_on_a_served_device")
-_on_a_served_device.def_impl(lambda array, **parameters: array)
-_on_a_served_device.def_abstract_eval(lambda array, **parameters: array)
-batching.defvectorized(_on_a_served_device)
-mlir.register_lowering(_on_a_served_device, _require_kernel)
+def require_kernel(call: Call, operands: Sequence[Any], platform: str) -> None:
+    """Raises if no kernel is for the device, which is known only when JAX lowers a program."""
+    call.operator.schema.kernels.on(platform, _kernels(call, operands), call.places)
 
 
-def ffi_call(
-    operator: Operator, arguments: Sequence[Any], arrays: Sequence[Any], scalars: Mapping[int, Any]
-) -> list[Any]:
-    """Returns the changed arrays, and then the results of a padded call. `scalars` are traced, by position."""
-    schema, places = operator.schema, operator.schema.places_in(arguments)
-    schema.kernels.one_device(
-        places, [""] * len(places), None if places else schema.option("device", arguments)
-    )
-    dtypes, out_dtype = [array.dtype.name for array in arrays], schema.option("out_dtype", arguments)
-    fitting = schema.kernels.fitting(places, dtypes, out_dtype, _can_hold)
-    alike = [kernel for kernel in reversed(fitting) if schema.kernels.alike(kernel, fitting[0])]
-    kernels = tuple({kernel.device: kernel for kernel in alike}.values())
+def ffi_call(call: Call, operands: Sequence[Any]) -> list[Any]:
+    """Returns the changed arrays, and then the results of a padded call."""
+    operator, schema, arrays = call.operator, call.operator.schema, operands[: len(call.places)]
+    kernels, arguments = _kernels(call, operands), call.filled(operands)
     for kernel in kernels:
         schema.require_fit(kernel, arguments)
-    given = [scalars.get(position, value) for position, value in enumerate(arguments)]
-    shapes = operator.shapes.outputs(given, [tuple(array.shape) for array in arrays], _ARITHMETIC)
-
+    shapes = operator.shapes.outputs(arguments, [tuple(array.shape) for array in arrays], ARITHMETIC)
     plan = _Plan(schema, kernels, arrays)
     for parameter in schema.inputs:
-        plan.add_input(parameter, arguments[parameter.position], scalars.get(parameter.position))
+        value = arguments[parameter.position]
+        plan.add_input(parameter, value, value if parameter.position in call.traced else None)
     for parameter, shape in zip(schema.outputs, shapes, strict=True):
         plan.add_output(parameter, shape)
-    # A kernel may do what it likes with "...", so only a loop is sure to map it rightly.
-    call = jax.ffi.ffi_call(
-        _target(operator, fitting[0], kernels),
+    function = jax.ffi.ffi_call(
+        _target(operator, kernels),
         plan.results,
-        vmap_method="sequential",
         has_side_effect=not plan.returned,
         input_output_aliases=plan.aliases,
     )
-
-    def on_a_served_device(values: Sequence[Any]) -> list[Any]:
-        served = {"schema": schema, "kernels": kernels, "places": tuple(places[:1])}
-        return [*(_on_a_served_device.bind(value, **served) for value in values[:1]), *values[1:]]
-
     attributes = (
         {"plan": plan.words()} if schema.first.layout.version > 1 else _first_attributes(schema, arguments)
     )
-    results = call(*on_a_served_device(plan.operands), **attributes)
-    results = [_count(results[index]) if index in plan.counts else results[index] for index in plan.returned]
-    return results if plan.operands else on_a_served_device(results)
+    results = function(*plan.operands, **attributes)
+    return [_count(results[index]) if index in plan.counts else results[index] for index in plan.returned]
+
+
+def _kernels(call: Call, operands: Sequence[Any]) -> list[abi.Kernel]:
+    """Returns the kernel for each device that has one, the preferred first."""
+    schema, places = call.operator.schema, call.places
+    if not places:
+        schema.kernels.one_device([], [], schema.option("device", call.arguments))
+    dtypes = [array.dtype.name for array in operands[: len(places)]]
+    fitting = schema.kernels.fitting(places, dtypes, schema.option("out_dtype", call.arguments), _can_hold)
+    by_device: dict[str, abi.Kernel] = {}
+    for kernel in (kernel for kernel in fitting if schema.kernels.alike(kernel, fitting[0])):
+        by_device.setdefault(kernel.device, kernel)
+    return list(by_device.values())
 
 
 class _Plan:
@@ -177,14 +204,14 @@ def _can_hold(dtype: str) -> bool:
     return bool(jax.dtypes.canonicalize_dtype(dtype) == jnp.dtype(dtype))
 
 
-def _target(operator: Operator, first: abi.Kernel, kernels: Sequence[abi.Kernel]) -> str:
+def _target(operator: Operator, kernels: Sequence[abi.Kernel]) -> str:
     """Registers the kernels of one choice of dtypes, and returns their name. Each build has its own."""
     schema = operator.schema
     choosing = [*schema.arrays, *filter(None, [schema.kernels.chosen_output])]
     names = [
         operator.request.name,
         schema.name,
-        *(first.dtypes[parameter.position] for parameter in choosing),
+        *(kernels[0].dtypes[parameter.position] for parameter in choosing),
     ]
     target = ".".join([*names, operator.library.digest[:16]])
     for kernel in kernels:

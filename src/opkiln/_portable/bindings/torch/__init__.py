@@ -12,12 +12,15 @@ from torch.compiler import is_dynamo_compiling
 
 from opkiln._base.errors import OpkilnError
 from opkiln._frameworks.torch import private
+from opkiln._portable.bindings.torch import eager
 from opkiln._portable.bindings.torch.definitions import AS_SYMBOLS, AS_TENSORS, AS_TEXT
+from opkiln._portable.bindings.torch.fake import as_results
 from opkiln._portable.bindings.torch.names import name_for
 from opkiln._portable.kernels import dtype_name
 from opkiln._portable.operators import Bound, Operator
 from opkiln._portable.parameters import Parameter
 from opkiln._portable.schema import Schema
+from opkiln._portable.stand_ins import Unsaved
 
 _SYMBOLS = {bool: (torch.SymBool,), int: (torch.SymInt,), float: (torch.SymInt, torch.SymFloat), str: ()}
 
@@ -33,37 +36,38 @@ def bind(operator: Operator) -> Bound:
     with_text = name.overloads(AS_TEXT) if schema.unsigned else None
     with_symbols = name.overloads(AS_SYMBOLS) if floats else None
     with_tensors = name.overloads(AS_TENSORS) if floats else None
-    positions = () if name.expects_gradients else tuple(parameter.position for parameter in schema.arrays)
-    lists = tuple(parameter for parameter in schema.arrays if parameter.is_list)
     numbers = [p for p in schema.scalars if p.kind is not str and not p.is_list]
     ranges: tuple[Any, ...] = tuple((p.position, p.kind, *p.bounds) for p in numbers)
-    is_simple = len(numbers) == len(schema.scalars) and not lists and "out_dtype" not in schema.options
-    returns_results = schema.public == schema.results
+    is_simple = len(numbers) == len(schema.scalars) and "out_dtype" not in schema.options
+    pick = _picker(schema)
 
     def call(arguments: Sequence[Any], padded: bool) -> Any:
-        # The dispatcher refuses a missing derivative in any case. This only gets opkiln's words for it.
-        for position in positions:
-            if getattr(arguments[position], "requires_grad", False):
-                name.expect_gradients()
-        if positions and private.is_in_forward_mode():
-            name.expect_gradients()
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or not is_simple:
             return call_with_odd_scalars(arguments, padded)
-        try:
-            for position, kind, low, high in ranges:
-                value = arguments[position]
-                if type(value) is not kind or not low <= value <= high:
-                    return call_with_odd_scalars(arguments, padded)
-            return overloads[padded](*arguments) if is_simple else call_with_odd_scalars(arguments, padded)
-        except RuntimeError:
-            _require_tensors(schema, arguments)
-            raise
+        for position, kind, low, high in ranges:
+            value = arguments[position]
+            if type(value) is not kind or not low <= value <= high:
+                return call_with_odd_scalars(arguments, padded)
+        return call_eagerly(arguments, padded)
+
+    def dispatch(overload: Any, arguments: Sequence[Any], padded: bool) -> Any:
+        """Calls a definition that knows every transform."""
+        arrays = schema.arrays_in(arguments)
+        # The dispatcher refuses a missing derivative in any case. This only gets opkiln's words for it.
+        if any(getattr(x, "requires_grad", False) for x in arrays) or private.is_in_forward_mode():
+            name.expect_gradients()
+        name.expect_dtensors()
+        if not is_dynamo_compiling():
+            _require_tensors(schema, arguments, arrays)
+        return pick(arguments, overload(*arguments), padded)
+
+    call_eagerly = eager.caller(
+        name, pick, lambda arguments, padded: dispatch(overloads[padded], arguments, padded)
+    )
 
     def call_with_odd_scalars(arguments: Sequence[Any], padded: bool) -> Any:
         """Checks and converts scalars that torch would truncate or cast, and then calls the operator."""
         inputs = list(arguments)
-        for parameter in lists:  # torch would take a tensor's rows for its items
-            parameter.items(inputs[parameter.position])
         for parameter in schema.scalars:
             inputs[parameter.position] = _scalar(
                 parameter, inputs[parameter.position], parameter.position in floats
@@ -77,36 +81,38 @@ def bind(operator: Operator) -> Bound:
             for parameter in numbers:
                 if parameter.kind is int and inputs[parameter.position] is not None:
                     inputs[parameter.position] = str(index(inputs[parameter.position]))
-            return with_text[padded](*inputs)
+            return dispatch(with_text[padded], inputs, padded)
         if with_tensors is not None and any(
             isinstance(inputs[position], torch.Tensor) for position in floats
         ):
             for position in floats:
                 if inputs[position] is not None and not isinstance(inputs[position], torch.Tensor):
                     inputs[position] = torch.ones((), dtype=torch.float64, device="cpu") * inputs[position]
-            return with_tensors[padded](*inputs)
+            return dispatch(with_tensors[padded], inputs, padded)
         if with_symbols is not None and any(_may_change(inputs[position]) for position in floats):
-            return with_symbols[padded](*inputs)
-        return overloads[padded](*inputs)
+            return dispatch(with_symbols[padded], inputs, padded)
+        if is_dynamo_compiling():
+            return dispatch(overloads[padded], inputs, padded)
+        return call_eagerly(inputs, padded)
 
-    def call_and_pick(arguments: Sequence[Any], padded: bool) -> Any:
-        found = call(arguments, padded)
-        results = () if found is None else found if isinstance(found, (tuple, list)) else (found,)
-        return schema.returned(arguments, results, padded)
-
-    return call if returns_results else call_and_pick
+    return call
 
 
-def _require_tensors(schema: Schema, arguments: Sequence[Any]) -> None:
-    """Raises in opkiln's words where torch has refused an argument: its own name no item of a list."""
-    for (parameter, item), value in zip(
-        schema.places_in(arguments), schema.arrays_in(arguments), strict=True
-    ):
-        if not isinstance(value, torch.Tensor):
-            try:
-                parameter.refuse(f"must be a torch tensor like the others, not {type(value).__name__}.", item)
-            except OpkilnError as error:
-                raise error from None
+def _picker(schema: Schema) -> eager.Pick:
+    """Returns a function that makes what a call returns of what the dispatcher has returned."""
+    if schema.public == schema.results:
+        return lambda arguments, found, padded: found
+    return lambda arguments, found, padded: schema.returned(arguments, as_results(found), padded)
+
+
+def _require_tensors(schema: Schema, arguments: Sequence[Any], arrays: Sequence[Any]) -> None:
+    """Raises in opkiln's words, since torch's own name no item of a list."""
+    for at, value in enumerate(arrays):
+        if isinstance(value, Unsaved):
+            value.refuse()
+        if not isinstance(value, torch.Tensor) and not hasattr(value, "__torch_function__"):
+            parameter, item = schema.places_in(arguments)[at]
+            parameter.refuse(f"must be a torch tensor like the others, not {type(value).__name__}.", item)
 
 
 def _require_fit(schema: Schema, inputs: Sequence[Any]) -> None:
@@ -123,10 +129,10 @@ def _require_fit(schema: Schema, inputs: Sequence[Any]) -> None:
 
 
 def _dtype(schema: Schema, value: Any) -> Any:
-    dtype = (
-        value if value is None or isinstance(value, torch.dtype) else getattr(torch, dtype_name(value), None)
-    )
-    if value is not None and not isinstance(dtype, torch.dtype):
+    if value is None or isinstance(value, torch.dtype):
+        return value
+    dtype = getattr(torch, dtype_name(value), None)
+    if not isinstance(dtype, torch.dtype) or dtype_name(dtype) != dtype_name(value):
         raise OpkilnError(f"{schema.name}: argument 'out_dtype' must be a dtype or its name, not {value!r}.")
     return dtype
 
@@ -140,7 +146,7 @@ def _is_huge(value: Any) -> bool:
 def _may_change(value: Any) -> bool:
     """Tells whether compiled code takes a float as an input. A plain call would make it a constant again."""
     if not is_dynamo_compiling():
-        return isinstance(value, torch.SymFloat) and not torch.compiler.is_exporting()
+        return isinstance(value, (torch.SymFloat, torch.SymInt))
     return value is not None and not torch.fx.experimental.symbolic_shapes.has_static_value(value)
 
 

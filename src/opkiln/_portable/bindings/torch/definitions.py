@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from opkiln._base.errors import LoadError
+from opkiln._base.errors import LoadError, OpkilnError
 from opkiln._base.forks import registering
 from opkiln._frameworks.torch import private
 from opkiln._portable import abi
 from opkiln._portable.bindings import overlap
-from opkiln._portable.bindings.torch import autograd, entry
-from opkiln._portable.bindings.torch.fake import fake_results
-from opkiln._portable.gradients import refuse_gradient
+from opkiln._portable.bindings.torch import autograd, entry, transforms
+from opkiln._portable.bindings.torch.fake import as_returned, fake_results
+from opkiln._portable.derivatives import refuse_gradient
 from opkiln._portable.operators import Operator
 from opkiln._portable.parameters import Parameter
 from opkiln._portable.schema import Schema
@@ -26,10 +27,11 @@ AS_TENSORS = "tensors"
 """Floats in tensors, since compiled code has any other float built in."""
 AS_SYMBOLS = "symbols"
 """Floats that may be symbols. It puts them in tensors, but gives the gradient the symbols, which it may compare."""
+UNRECORDED = "unrecorded"
+"""Scalars as they are. Autograd does not see it, so it is for a caller that has looked for derivatives itself."""
 
+_AUTOCAST_KEYS = {"cpu": torch.DispatchKey.AutocastCPU, "cuda": torch.DispatchKey.AutocastCUDA}
 _OPTIONS = {"out_dtype": "ScalarType? out_dtype", "device": "Device? device"}
-# An operator with a kernel outlives its schema, so that whatever still holds it raises, and does not crash.
-_keepers: dict[tuple[str, str], Any] = {}
 
 
 class Definition:
@@ -52,17 +54,29 @@ class Definition:
         """Makes it a function of other operators, through which torch traces and differentiates."""
         self._library.impl(self.name, kernel, "CompositeImplicitAutograd")
 
+    def cast_under_autocast(self, current: Callable[[], Operator]) -> None:
+        def cast(device: str, *given: Any) -> Any:
+            return transforms.autocast(current(), self.overload, device, _AUTOCAST_KEYS[device], given)
+
+        for device, key in _AUTOCAST_KEYS.items():
+            self._library.impl(self.name, functools.partial(cast, device), key.name)
+
     def remove(self) -> None:
-        if (self.namespace, self.name) not in _keepers:
-            keeper = _keepers[self.namespace, self.name] = torch.library.Library(self.namespace, "IMPL")
-            keeper.impl(self.name, torch.library.fallthrough_kernel, "TESTING_ONLY_GenericWrapper")
+        def refuse(*arguments: Any, **named: Any) -> NoReturn:
+            raise OpkilnError(
+                f"an edit has removed this torch.ops.{self.namespace}.{self.name}, or changed its arguments. "
+                "Look it up again, or trace again."
+            )
+
+        # These point into the dispatcher's entry, which is about to be freed.
+        private.disconnect(self.overload, refuse)
         for library in self._native_libraries:
             entry.remove(library)
         private.destroy_library(self._library)
 
 
 class Computing(Definition):
-    """A definition that torch does not look into: it has its own fake kernel and its own derivatives."""
+    """A definition that torch does not look into: it has its own fake kernel and its own rules for transforms."""
 
     def __init__(
         self, namespace: str, operator: Operator, padded: bool, scalars: str, on_tracing: Callable[[], None]
@@ -70,27 +84,52 @@ class Computing(Definition):
         schema = operator.schema
         self.operator, self._padded, self._scalars, self._on_tracing = operator, padded, scalars, on_tracing
         trims = bool(schema.bounded) and not padded
-        tags = [torch.Tag.dynamic_output_shape] * trims + [torch.Tag.cudagraph_unsafe] * (
-            trims or scalars == AS_TENSORS
-        )
+        tags = [torch.Tag.dynamic_output_shape] * trims
+        tags += [torch.Tag.cudagraph_unsafe] * (trims or scalars == AS_TENSORS)
         super().__init__(namespace, schema.name, declaration_of(schema, padded, scalars), tags)
-        # The public function searches all loaded modules for its caller, which is slower than a warm load.
-        private.register_fake(self._library, schema.name, self._fake)
         self._refusal: Any = None
         self._awaits_gradients = False
+        # The public function searches all loaded modules for its caller, which is slower than a warm load.
+        private.register_fake(self._library, schema.name, self._fake)
+        self.cast_under_autocast(lambda: self.operator)
+        # torch's own way to resolve these takes the first result for the changed tensor.
+        for name in ("Conjugate", "Negative") if schema.changed else ():
+            self._library.impl(schema.name, self._resolve_signs, name)
+        if scalars == UNRECORDED:
+            self._library.impl(schema.name, torch.library.fallthrough_kernel, "Autograd")
+        else:
+            self._register_transforms()
+        # A program may bring its own rule for vmap or autocast.
+        private.allow_overriding(self._library)
+
+    def _register_transforms(self) -> None:
+        schema = self.operator.schema
+        torch.library.register_vmap(self.overload, self._map, lib=self._library)
         if schema.changed:
             self._library.impl(schema.name, self._count_change, "ADInplaceOrView", with_keyset=True)
-            # torch's own way to resolve these takes the first result for the changed tensor.
-            for key in ("Conjugate", "Negative"):
-                self._library.impl(schema.name, self._resolve_signs, key)
         if not schema.results and not schema.changed:  # it only checks, and would be dropped as unused
             torch.fx.node.has_side_effect(self.overload)
-        elif library := entry.refuse_derivatives(namespace, schema.name):
+        elif library := entry.refuse_derivatives(self.namespace, schema.name):
             self._native_libraries.append(library)
             self._refusal = torch.library.get_kernel(self.overload, "AutogradCPU")
             self._awaits_gradients = True
         else:
             self._library.impl(schema.name, self._differentiate, "Autograd", with_keyset=True)
+
+    def pass_on_old_batches(self, recorded: Any) -> None:
+        """The batches of `is_grads_batched` hide that they require a gradient."""
+        self._library.impl(self.name, recorded, "Batched")
+
+    def expect_dtensors(self) -> None:
+        from torch.distributed.tensor import DTensor
+
+        from opkiln._portable.bindings.torch import dtensor
+
+        def run(kind: type, overload: Any, types: Any, given: Sequence[Any], named: dict[str, Any]) -> Any:
+            arguments, numbers = self.operator.schema.filled(given, named), self._arguments(given, named)
+            return dtensor.run_on_parts(self.operator, overload, self._padded, arguments, numbers)
+
+        torch.library.register_torch_dispatch(self.overload, DTensor, run, lib=self._library)
 
     def compute_in_python(self, kernel: Callable[..., Any]) -> None:
         self._library.impl(self.name, kernel, "CompositeExplicitAutograd")
@@ -125,14 +164,17 @@ class Computing(Definition):
                 refuse_gradient(schema)
             # These may be a transform's wrappers, which count their versions apart from what they wrap.
             private.increment_version(schema.arrays_in(schema.filled(given), schema.changed))
-        # torch's own kernel refuses a tangent too, even at a level that Python does not know of, but names no remedy.
         if self._refusal and not is_wanted and not private.is_in_forward_mode():
-            return self._refusal.call_boxed(keys, *given)
+            try:
+                return self._refusal.call_boxed(keys, *given)
+            except NotImplementedError:  # it has found a tangent, at a level that Python does not know of
+                if not operator.jvp:
+                    raise
         arguments = self._arguments(given)
         if schema.changed:
             autograd.record(operator, self._padded, arguments, ())  # it refuses a tangent before any change
         # Not in the Function's `forward`, where gradients are off: outer transforms would see a constant.
-        with private.below_autograd():
+        with autograd.at_outer_levels(operator, arguments):
             found = self.overload.redispatch(keys & private.after_autograd_keys, *given)
         return found if schema.changed else autograd.record(operator, self._padded, arguments, found)
 
@@ -147,9 +189,8 @@ class Computing(Definition):
         """Calls the operator on copies of the tensors that are lazily negated or conjugated."""
         schema, arguments = self.operator.schema, self.operator.schema.filled(given)
         tensors = schema.arrays_in(arguments)
-        if all(
-            type(tensor) is torch.Tensor for tensor in tensors
-        ):  # one that stands in for another has no address
+        # One that stands in for another has no address.
+        if all(type(tensor) is torch.Tensor for tensor in tensors):
             _require_separate(schema, arguments)
         passed = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
         inputs = [
@@ -162,6 +203,9 @@ class Computing(Definition):
                 tensor.copy_(content)
         return found
 
+    def _map(self, info: Any, dims: Sequence[Any], *given: Any) -> Any:
+        return transforms.mapped(self.operator, self.overload, self._padded, info.batch_size, dims, given)
+
     def _fake(self, *given: Any, **named: Any) -> Any:
         self._on_tracing()
         return as_returned(fake_results(self.operator, self._arguments(given, named), self._padded))
@@ -169,10 +213,6 @@ class Computing(Definition):
     def _arguments(self, given: Sequence[Any], named: dict[str, Any] | None = None) -> Sequence[Any]:
         arguments = self.operator.schema.filled(given, named or {})
         return from_text(self.operator.schema, arguments) if self._scalars == AS_TEXT else arguments
-
-
-def as_returned(results: Sequence[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results) or None
 
 
 def from_text(schema: Schema, arguments: Sequence[Any]) -> list[Any]:

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 from opkiln._base.errors import OpkilnError, UnavailableError
-from opkiln._portable import abi
+from opkiln._portable import abi, batches
 from opkiln._portable.bindings import overlap
 from opkiln._portable.kernels import dtype_name
 from opkiln._portable.operators import Operator
 from opkiln._portable.parameters import Parameter
-from opkiln._portable.steps import Step, Steps
+from opkiln._portable.shapes import PLAIN
+from opkiln._portable.steps import Steps, words_of
 
 # The version of that interface which the entry is written for: 2.10.
 _INTERFACE_VERSION = 2 << 56 | 10 << 48
@@ -31,7 +32,7 @@ _SHIM = (
     "torch_get_const_data_ptr", "torch_get_mutable_data_ptr", "aoti_torch_empty_strided", "aoti_torch_copy_",
     "aoti_torch_delete_tensor_object", "torch_parallel_for", _STREAM, "aoti_torch_get_strides", "torch_list_size",
     "torch_list_get_item", "torch_delete_list", "torch_string_c_str", "torch_string_length", "torch_delete_string",
-    _RELEASE_OPTIONAL, "aoti_torch_check",
+    _RELEASE_OPTIONAL, "aoti_torch_check", "aoti_torch__reinterpret_tensor",
 )  # fmt: skip
 _FALLBACK = (
     "_ZN5torch8autograd30autogradNotImplementedFallbackEv",
@@ -134,10 +135,10 @@ def binding_for(operator: Operator) -> int:
         count=len(kernels),
         kernels=(c_void_p * len(kernels))(*(kernel.address for kernel in kernels)),
         kinds=(_Kind * len(kinds))(*kinds),
-        steps=_words(steps.of_call()),
+        steps=words_of(steps.of_call()),
         decide=_Decide(functools.partial(_decide, operator)),
         call=schema.first.torch_call,
-        item_steps=_words(steps.of_item()),
+        item_steps=words_of(steps.of_item()),
         initial=ctypes.addressof(initial),
         chosen_output=chosen.position if chosen else -1,
         takes_device="device" in schema.options,
@@ -146,12 +147,6 @@ def binding_for(operator: Operator) -> int:
     )
     _kept.append((binding, initial))
     return ctypes.addressof(binding)
-
-
-def _words(steps: Sequence[Step]) -> Any:
-    return (c_int64 * (4 * len(steps)))(
-        *(word for code, *operands in steps for word in (ord(code), *operands))
-    )
 
 
 def _decide(operator: Operator, values: int, kinds: Any, sizes: int, message: int) -> int:
@@ -175,12 +170,8 @@ class _Decision:
         self._values = ctypes.cast(values, POINTER(self._type))
 
     def make(self, sizes: int) -> int:
-        schema, kernels, values, kinds = (
-            self._operator.schema,
-            self._operator.schema.kernels,
-            self._values,
-            self._kinds,
-        )
+        schema, values, kinds = self._operator.schema, self._values, self._kinds
+        kernels = schema.kernels
         unsigned = vars(_in_this_thread).pop("unsigned", {})
         arguments = [unsigned.get(p.position) or self._argument(p) for p in schema.inputs]
         places, indices = schema.places_in(arguments), schema.arrays_in(arguments)
@@ -210,6 +201,12 @@ class _Decision:
             layouts = list(map(_layout, [values[index] for index in indices], shapes, dtypes))
             for shared in overlap.inputs_to_copy(places, layouts):
                 values[indices[shared]].flags |= abi.COPY
+        targets = batches.broadcast_shapes(places, shapes, PLAIN) if schema.broadcasts else shapes
+        _in_this_thread.views = [
+            _broadcast(values[index], parameter, shape, target)
+            for index, (parameter, _), shape, target in zip(indices, places, shapes, targets, strict=True)
+            if target is not shape
+        ]
         return kernels.all.index(kernel)
 
     def _argument(self, parameter: Parameter) -> Any:
@@ -226,6 +223,21 @@ class _Decision:
             words = (c_int64 * value.size).from_address(value.data)
             return tuple(abi.scalar_from(word, parameter.kind) for word in words)
         return abi.scalar_from(value.scalar, parameter.kind)
+
+
+def _broadcast(value: Any, parameter: Parameter, shape: Sequence[int], target: Sequence[int]) -> object:
+    """Has the entry view a tensor at a larger shape. Returns the memory that the value points to."""
+    strides = (
+        value.strides[: len(shape)]
+        if value.strides
+        else [math.prod(shape[1 + n :]) for n in range(len(shape))]
+    )
+    sizes, steps = (batches.aligned(parameter, tuple(each), len(target)) for each in (shape, strides))
+    words = c_int64 * len(target)
+    memory = words(*target), words(*(step * (size != 1) for size, step in zip(sizes, steps, strict=True)))
+    (value.shape, value.strides), value.ndim = memory, len(target)
+    value.flags |= abi.BROADCAST
+    return memory
 
 
 def _layout(value: Any, shape: Sequence[int], dtype: str) -> overlap.Layout:

@@ -26,7 +26,7 @@ def fake_results(operator: Operator, arguments: Sequence[Any], padded: bool) -> 
     )
     kernel = fitting[0] if device == "meta" else kernels.on(device, fitting, places)
     schema.require_fit(kernel, arguments)
-    shapes = operator.shapes.outputs(arguments, [tuple(tensor.shape) for tensor in tensors], _ARITHMETIC)
+    shapes = operator.shapes.outputs(arguments, [tuple(tensor.shape) for tensor in tensors], ARITHMETIC)
 
     def empty(shape: Sequence[Any], name: str) -> Any:
         dtype = getattr(torch, name)
@@ -48,6 +48,24 @@ def fake_results(operator: Operator, arguments: Sequence[Any], padded: bool) -> 
     return results
 
 
+def as_returned(results: Sequence[Any]) -> Any:
+    """Returns a call's results as the dispatcher has them."""
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def as_results(returned: Any) -> Sequence[Any]:
+    return returned if isinstance(returned, (tuple, list)) else () if returned is None else (returned,)
+
+
+def _is_one(size: Any) -> bool:
+    """A size that depends on data is taken not to broadcast."""
+    return (
+        size == 1
+        if type(size) is int
+        else bool(torch.fx.experimental.symbolic_shapes.guard_or_false(size == 1))
+    )
+
+
 def _holds(condition: Any) -> bool:
     """Decides a condition on sizes. One that depends on data is assumed, and checked when the code runs."""
     if isinstance(condition, bool):
@@ -59,4 +77,4 @@ def _holds(condition: Any) -> bool:
     return True
 
 
-_ARITHMETIC = {**PLAIN, "min": torch.sym_min, "max": torch.sym_max, "holds": _holds}
+ARITHMETIC = {**PLAIN, "min": torch.sym_min, "max": torch.sym_max, "holds": _holds, "is_one": _is_one}

@@ -61,7 +61,7 @@ def _parts(value: object, published: Collection[Operator]) -> tuple[object, ...]
         return (value._operator.request.name, value._operator, value._is_padded)
     if isinstance(value, Operator):
         kernels = [(k.device, k.dtypes, k.roles, k.flags) for k in value.schema.kernels.all]
-        return (value.schema.first.rule, repr(kernels), value.vjp, value.shapes.function)
+        return (value.schema.first.rule, repr(kernels), *value.callbacks())
     if isinstance(value, FunctionType):
         named = (*(value.__kwdefaults__ or {}).items(), *vars(value).items())
         return (value.__code__, value.__defaults__, named, *_read_by(value, value.__code__))

@@ -21,12 +21,13 @@ from opkiln._portable.bindings.torch.definitions import (
     AS_SYMBOLS,
     AS_TENSORS,
     AS_TEXT,
+    UNRECORDED,
     Computing,
     Definition,
-    as_returned,
     declaration_of,
     from_text,
 )
+from opkiln._portable.bindings.torch.fake import as_results, as_returned
 from opkiln._portable.bindings.torch.fingerprint import fingerprint
 from opkiln._portable.operators import Operator
 from opkiln._spec.request import Request
@@ -53,10 +54,11 @@ class Name:
         self._entry = schema.first.torch_entries[slot]
         self._definitions: dict[tuple[bool, str] | None, Definition] = {}
         self._has_saved = any(parameter.role == abi.SAVED for parameter in schema.outputs)
-        self.expects_gradients = False
+        self.expects_gradients = self._expects_dtensors = False
         try:
             self.serve(operator)
             self.overloads("")
+            self.expect_dtensors()
             if self._has_saved:
                 declaration = declaration_of(schema, False, shows_saved=False)
                 self._definitions[None] = Definition(namespace, schema.name, declaration)
@@ -68,17 +70,20 @@ class Name:
     def serve(self, operator: Operator) -> None:
         """Puts an operator of the same outline behind the name."""
         schema = operator.schema
-        self.operator, self._callbacks = operator, (operator.vjp, operator.shapes.function)
+        self.operator, self._callbacks = operator, operator.callbacks()
         self._entry.binding = entry.binding_for(operator)
         for definition in self._computing():
             definition.operator = operator
-        if operator.vjp or schema.changed or operator.shapes.lists:
+        if operator.vjp or operator.jvp or schema.changed or operator.shapes.lists:
             self.expect_gradients()
-        if schema.unsigned:  # an exported program may name it
+        # An exported program may name these.
+        if schema.unsigned:
             self.overloads(AS_TEXT)
+        if self._floats():
+            self.overloads(AS_SYMBOLS)
 
     def serves(self, operator: Operator) -> bool:
-        return self.operator is operator and self._callbacks == (operator.vjp, operator.shapes.function)
+        return self.operator is operator and self._callbacks == operator.callbacks()
 
     def overloads(self, scalars: str) -> tuple[Any, Any]:
         """Returns what gives all results of a plain call, and of a padded one, for one way to pass scalars."""
@@ -93,10 +98,19 @@ class Name:
                 definition.expect_gradients()
             self.expects_gradients = True
 
+    @runs_while_tracing
+    def expect_dtensors(self) -> None:
+        """Registers the rule for DTensors once a program has imported them, which takes a second."""
+        if not self._expects_dtensors and hasattr(sys.modules.get("torch.distributed.tensor"), "DTensor"):
+            with registering():
+                for definition in () if self._expects_dtensors else self._computing():
+                    definition.expect_dtensors()
+                self._expects_dtensors = True
+
     def remove(self) -> None:
         for definition in self._definitions.values():
             definition.remove()
-        self._definitions, self.expects_gradients = {}, True
+        self._definitions, self.expects_gradients, self._expects_dtensors = {}, True, True
 
     def forget_compiled(self) -> None:
         """Resets torch.compile if the operator changed: its code has the old shapes, dtypes and gradient built in."""
@@ -121,17 +135,22 @@ class Name:
             inner = self._define(padded, AS_TENSORS)
             definition = Definition(namespace, schema.name, declaration_of(schema, padded, scalars))
             definition.compose(functools.partial(self._put_in_tensors, inner, padded))
+            definition.cast_under_autocast(lambda: self.operator)
         else:
-            is_native = not scalars and padded == bool(schema.bounded)
+            is_native = scalars in ("", UNRECORDED) and padded == bool(schema.bounded)
             inner = None if is_native else self._define(padded if scalars else True, "")
             definition = Computing(namespace, self.operator, padded, scalars, _note_tracing)
             if is_native:
                 definition.compute_natively(self._entry)
+                if scalars == UNRECORDED:
+                    definition.pass_on_old_batches(self._define(padded, ""))
             else:
                 kernel = {AS_TEXT: self._read_text, AS_TENSORS: self._read_tensors, "": self._trim}[scalars]
                 definition.compute_in_python(functools.partial(kernel, inner))
             if self.expects_gradients:
                 definition.expect_gradients()
+            if self._expects_dtensors:
+                definition.expect_dtensors()
         self._definitions[padded, scalars] = definition
         return definition.overload
 
@@ -140,7 +159,7 @@ class Name:
 
     def _hide_saved(self, *arguments: Any) -> Any:
         found, outputs = self._definitions[False, ""].overload(*arguments), self.operator.schema.results
-        results = (found,) if len(outputs) == 1 else found
+        results = as_results(found)
         return as_returned(
             [y for parameter, y in zip(outputs, results, strict=True) if parameter.role == abi.OUT]
         )
@@ -166,11 +185,15 @@ class Name:
         inputs = [
             one * value if at in floats and value is not None else value for at, value in enumerate(given)
         ]
-        if operator.schema.changed or not operator.schema.results or not autograd.is_wanted(given):
+        arguments, is_wanted = (
+            operator.schema.filled(given),
+            autograd.is_wanted(given) or private.is_in_forward_mode(),
+        )
+        if operator.schema.changed or not operator.schema.results or not is_wanted:
             return with_tensors(*inputs)
-        with private.below_autograd():
+        with autograd.at_outer_levels(operator, arguments):
             found = with_tensors(*inputs)
-        return autograd.record(operator, padded, operator.schema.filled(given), found)
+        return autograd.record(operator, padded, arguments, found)
 
 
 def publish(request: Request, operators: Sequence[Operator]) -> None:

@@ -11,7 +11,7 @@
 enum { OPKILN_MOST_PARAMETERS = 64, OPKILN_MOST_SIZES = 512, OPKILN_ERROR_LENGTH = 1024 };
 enum { OPKILN_CPU = 1, OPKILN_CUDA = 2 };                           // device types, by DLPack's numbers
 enum { OPKILN_STRIDED = 1, OPKILN_OPTIONAL = 2, OPKILN_LIST = 4 };  // a parameter's flags
-enum { OPKILN_ABSENT = 1, OPKILN_BOUNDED = 2, OPKILN_COPY = 4 };    // a value's flags
+enum { OPKILN_ABSENT = 1, OPKILN_BOUNDED = 2, OPKILN_COPY = 4, OPKILN_BROADCAST = 8 };  // a value's flags
 
 struct OpkilnParameter {
   char role;  // i: In, m: InOut, s: a scalar, o: Out, k: Saved, w: Scratch
@@ -90,10 +90,13 @@ struct OpkilnOperator {
   struct OpkilnOperator *next;
   // An entry calls this of the library that its binding is for, which after an edit is a later one than its own.
   void (*torch_call)(const void *binding, uint64_t *stack);
+  void *(*numpy_call)(void *binding, void *const *arguments, intptr_t count);  // as Python's METH_FASTCALL
 };
 
 struct OpkilnLibrary {
   uint64_t size, needs;
   uint64_t parameter_size, value_size, call_size, kernel_size, operator_size, torch_binding_size;
   struct OpkilnOperator *operators;
+  uint64_t numpy_binding_size;
+  void *(*read_numpy_binding)(void *object);  // the caller sets it
 };

@@ -15,6 +15,17 @@ struct Span {
   const Span *next_changed;
 };
 
+// Gives false for an array that is empty.
+OPKILN_PER_ITEM bool measure(const OpkilnValue &value, OpkilnParameter parameter, Span *span) {
+  int64_t size = 1, last = 0;
+  for (int64_t axis = 0; axis < value.ndim; size *= value.shape[axis++])
+    last += value.strides ? (value.shape[axis] - 1) * value.strides[axis] : 0;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(value.data);
+  const uintptr_t bytes = static_cast<uintptr_t>(value.strides ? last + 1 : size) * parameter.bytes;
+  *span = {start, start + bytes, &value, parameter.bytes, parameter.role == 'm', nullptr};
+  return size;
+}
+
 // Whether each axis steps past all that the shorter steps reach. `shift` is the stride of one more axis, of two.
 OPKILN_PER_ITEM bool axes_nest(const OpkilnValue &value, int64_t shift) {
   const int64_t ndim = value.ndim + (shift >= 0);

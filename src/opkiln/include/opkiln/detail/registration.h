@@ -1,6 +1,7 @@
 // What OPKILN_OP makes: a description of each kernel in the library's list, and the entries that run it.
 #pragma once
 
+#include "numpy.h"
 #include "signature.h"
 #include "torch.h"
 #include "xla.h"
@@ -9,9 +10,16 @@ namespace opkiln {
 namespace OPKILN_DETAIL {
 
 inline OpkilnLibrary library{
-    sizeof(OpkilnLibrary), 0,
-    sizeof(OpkilnParameter), sizeof(OpkilnValue), sizeof(OpkilnCall), sizeof(OpkilnKernel), sizeof(OpkilnOperator),
-    sizeof(torch::Binding), nullptr};
+    sizeof(OpkilnLibrary),  0,       sizeof(OpkilnParameter), sizeof(OpkilnValue),
+    sizeof(OpkilnCall),     sizeof(OpkilnKernel), sizeof(OpkilnOperator), sizeof(torch::Binding),
+    nullptr, sizeof(numpy::Binding), nullptr};
+
+template <bool changes>
+void *for_numpy(void *binding, void *const *arguments, intptr_t) {
+  const auto &found = *static_cast<const numpy::Binding *>(library.read_numpy_binding(binding));
+  if constexpr (changes) return numpy::call(found, arguments, numpy::nothing_is_shared);
+  else return numpy::call(found, arguments, nullptr);
+}
 
 OPKILN_PLUMBING bool report(const OpkilnKernel &kernel, OpkilnCall &call, const char *why) {
   const char *name = kernel.owner->rule + __builtin_strspn(kernel.owner->rule, " \t\n");
@@ -87,7 +95,7 @@ struct Registration {
     constexpr bool changes = (... || decltype(signature_of(functions))::changes);
     Use::described = {rule, file, line, device_type, sizeof...(functions), kernels,
                       {{for_torch<0>, nullptr}, {for_torch<1>, nullptr}}, library.operators,
-                      torch::call_with<unpacks, changes>};
+                      torch::call_with<unpacks, changes>, for_numpy<changes>};
     library.operators = &Use::described;
   }
 };

@@ -34,6 +34,7 @@ struct Shim {
   void (*release_optional)(void *);
   // Has torch throw an exception of its own. It could not catch one from another C++ runtime.
   void (*check)(bool holds, const char *function, const char *file, uint32_t line, const char *message);
+  int32_t (*view)(void *, int64_t ndim, const int64_t *shape, const int64_t *strides, int64_t offset, void **);
 };
 
 // In torch's own numbers. A dtype or a device type of -1 is not known.
@@ -191,17 +192,8 @@ struct Call {
 
   OPKILN_PER_ITEM bool nothing_is_shared() {
     int64_t filled = 0;
-    for (int64_t index = 0; index < total; ++index) {
-      if (!held[index].given) continue;
-      const OpkilnValue &value = values[index];
-      const OpkilnParameter parameter = parameters[held[index].parameter];
-      int64_t size = 1, last = 0;
-      for (int64_t axis = 0; axis < value.ndim; size *= value.shape[axis++])
-        last += value.strides ? (value.shape[axis] - 1) * value.strides[axis] : 0;
-      const uintptr_t start = reinterpret_cast<uintptr_t>(value.data);
-      const uintptr_t bytes = static_cast<uintptr_t>(value.strides ? last + 1 : size) * parameter.bytes;
-      if (size) spans[filled++] = {start, start + bytes, &value, parameter.bytes, parameter.role == 'm', nullptr};
-    }
+    for (int64_t index = 0; index < total; ++index)
+      filled += held[index].given && measure(values[index], parameters[held[index].parameter], spans + filled);
     return are_separate(spans, reinterpret_cast<Span **>(spans + total), filled);
   }
 
@@ -221,6 +213,11 @@ struct Call {
     OpkilnValue &value = values[index];
     Held &own = held[index];
     const OpkilnParameter parameter = parameters[own.parameter];
+    if (void *given = value.flags & OPKILN_BROADCAST ? own.given : nullptr) {  // `decide` has worked out the view
+      if (shim.view(given, value.ndim, value.shape, value.strides, 0, &own.given))
+        return refuse("broadcast", index, "Expand it yourself.");
+      shim.release(given);
+    }
     if (own.given ? !(value.flags & OPKILN_COPY) && (!value.strides || parameter.flags & OPKILN_STRIDED) &&
                         (reinterpret_cast<uintptr_t>(value.data) & (parameter.bytes - 1u)) == 0
                   : index >= count || is_input(index))

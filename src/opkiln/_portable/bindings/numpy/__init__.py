@@ -11,18 +11,24 @@ import numpy as np
 
 from opkiln._portable import abi
 from opkiln._portable.bindings import direct
+from opkiln._portable.bindings.numpy.entry import native_function
 from opkiln._portable.operators import Bound, Operator
 from opkiln._portable.parameters import Parameter
 
 
 def bind(operator: Operator) -> Bound:
-    returned = operator.schema.returned
-    return lambda arguments, padded: returned(
-        arguments, direct.run(operator, _ARRAYS, arguments, padded), padded
-    )
+    def in_python(arguments: Sequence[Any], padded: bool) -> Any:
+        return operator.schema.returned(arguments, direct.run(operator, _ARRAYS, arguments, padded), padded)
+
+    # The native entry hands back what it does not take, which may be another framework's call.
+    if native := native_function(operator, _ARRAYS, operator.on_other):
+        operator.on_numpy, operator.ndarray = native, np.ndarray
+    return in_python
 
 
 class _Arrays:
+    module = np
+
     def accept(self, parameter: Parameter, item: int | None, value: Any) -> Any:
         if not isinstance(value, np.ndarray | np.generic):
             parameter.refuse(f"must be a NumPy array like the others, not {type(value).__name__}.", item)
