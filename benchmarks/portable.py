@@ -21,6 +21,17 @@ SOURCES = {
         void shifted(opkiln::In<float> in, double by, opkiln::Out<float> out) {{ const int64_t n = in.size(); {LOOP} }}
         OPKILN_OP("shifted(x[n], by) -> y[n]", shifted);
     """,
+    "more.cpp": f"""
+        #include <opkiln/op.h>
+        template <class Y> void shifted(opkiln::In<float> in, double by, Y out) {{ const int64_t n = in.size(); {LOOP} }}
+        OPKILN_OP("shifted(x[*], by) -> y[*]", shifted<opkiln::Out<float>>);
+        OPKILN_OP("bare(x[*], by) -> y[*]", shifted<opkiln::Out<float>>);
+        OPKILN_OP("into(x[*], by, y[*])", shifted<opkiln::InOut<float>>);
+        void slope(opkiln::In<float> dy, opkiln::In<float> x, opkiln::Out<float> dx) {{
+          for (int64_t i = 0; i < x.size(); ++i) dx[i] = 2 * x[i] * dy[i];
+        }}
+        OPKILN_OP("slope(dy[*], x[*]) -> dx[*]", slope);
+    """,
     "tvm.cpp": f"""
         #include <tvm/ffi/container/tensor.h>
         #include <tvm/ffi/function.h>
@@ -62,7 +73,7 @@ TIME_CASES = """
         print(json.dumps({name: 1e6 * min(times[name] for times in rounds) / number for name in cases}))
 """
 TORCH_CALLS = f"""
-        import json, timeit, torch
+        import json, timeit, numpy, torch
         {LOADS["tvm"]}
         @torch.library.custom_op("tvm::shifted", mutates_args=())
         def wrapped(x: torch.Tensor, by: float) -> torch.Tensor:
@@ -70,14 +81,31 @@ TORCH_CALLS = f"""
             tvm.shifted(x, by, y)
             return y
         {LOADS["opkiln"]}
-        with_vjp = ext.specialize("with_vjp", defines={{"ANOTHER": 1}})
-        with_vjp.vjp("shifted")(lambda grads, outputs, x, by: (2 * x * grads[0],))
-        x, number = torch.rand(8), 500
+        more = opkiln.Extension("more", "more.cpp", framework="portable")
+        more.vjp("shifted", saves=["x"])(lambda grads, outputs, x, by: (more.ops.slope(grads[0], x),))
+        # The same two kernels, by their quickest way, as a custom_op with its gradient.
+        @torch.library.custom_op("peer::shifted", mutates_args=())
+        def custom(x: torch.Tensor, by: float) -> torch.Tensor:
+            return more.ops.bare(x, by)
+        @torch.library.custom_op("peer::slope", mutates_args=())
+        def slope(dy: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+            return more.ops.slope(dy, x)
+        custom.register_autograd(
+            lambda ctx, dy: (slope(dy, *ctx.saved_tensors), None),
+            setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]))
+        x, y, leaf, number = torch.rand(8), torch.rand(8), torch.rand(8, requires_grad=True), 200
+        a = x.numpy()
         cases = {{
             "aten": lambda: torch.ops.aten.add(x, x),
             "torch.ops": lambda: torch.ops.bench.shifted(x, 1.0),
             "ext.ops": lambda: ext.ops.shifted(x, 1.0),
-            "with vjp": lambda: with_vjp.ops.shifted(x, 1.0),
+            "with vjp": lambda: more.ops.shifted(x, 1.0),
+            "InOut": lambda: more.ops.into(x, 1.0, y),
+            "backward": lambda: torch.autograd.grad(more.ops.shifted(leaf, 1.0), leaf, y),
+            "custom_op backward": lambda: torch.autograd.grad(custom(leaf, 1.0), leaf, y),
+            "numpy": lambda: ext.ops.shifted(a, 1.0),
+            "vecdot": lambda: numpy.vecdot(a, a),
+            "tvm numpy": lambda: tvm.shifted(a, 1.0, numpy.empty_like(a)),
             "tvm": lambda: wrapped(x, 1.0),
         }}
         {TIME_CASES}
@@ -94,6 +122,20 @@ JAX_CALLS = f"""
         cases = {{
             f"{{name}} {{size}}": lambda function=function, x=x: function(x).block_until_ready()
             for size, x in arrays.items() for name, function in functions.items()
+        }}
+        {TIME_CASES}
+"""
+MAPPED = f"""
+        import json, runpy, timeit, jax, torch
+        norm = runpy.run_path("{REPOSITORY}/examples/portable/train.py")["ext"].ops.rms_norm
+        x, w, number = torch.rand(4096, 128), torch.rand(128), 3
+        a, b = jax.numpy.asarray(x), jax.numpy.asarray(w)
+        in_torch, direct, in_jax = torch.vmap(norm, (0, None)), jax.jit(norm), jax.jit(jax.vmap(norm, (0, None)))
+        cases = {{
+            "torch": lambda: norm(x, w),
+            "torch vmap": lambda: in_torch(x, w),
+            "jax": lambda: direct(a, b).block_until_ready(),
+            "jax vmap": lambda: in_jax(a, b).block_until_ready(),
         }}
         {TIME_CASES}
 """
@@ -138,25 +180,37 @@ def main(scratch):
         (scratch / name).write_text(text)
     peer = corpus.installed("apache-tvm-ffi", "apache-tvm-ffi", options=["--no-deps"])
     variables = {"PYTHONPATH": str(peer), "TVM_FFI_CACHE_DIR": f"{scratch}/tvm"}
+    first_results(scratch, variables)
+    single_calls(scratch, variables)
+
+
+def first_results(scratch, variables):
     runs = [[first_result(who, scratch, variables) for who in ("tvm", "opkiln")] for _ in range(FIRST_RUNS)]
     tvm, ours = map(statistics.median, zip(*runs, strict=True))
     heading("source to first result, caches empty", "peer")
     show("torch's load", "s", first_result("torch", scratch, variables), ours, 70)
     show("apache-tvm-ffi", "s", tvm, ours, 3)
+
+
+def single_calls(scratch, variables):
     calls = measure(TORCH_CALLS, scratch, **variables)
     heading("a call on 8 floats, with its allocation", "peer")
     show("torch.ops, beside aten.add", "us", calls["aten"], calls["torch.ops"], 1)
     show("ext.ops, beside torch.ops plus 1 us", "us", calls["torch.ops"] + 1, calls["ext.ops"], 1)
     show("ext.ops, beside tvm-ffi in custom_op", "us", calls["tvm"], calls["ext.ops"], 3)
-    show("the same with an ext.vjp", "us", calls["tvm"], calls["with vjp"], 1)
+    show("with a vjp, beside aten.add", "us", calls["aten"], calls["with vjp"], 0.8)
+    show("with an InOut, beside aten.add", "us", calls["aten"], calls["InOut"], 0.8)
+    show("forward and backward, beside custom_op", "us", calls["custom_op backward"], calls["backward"], 2)
+    show("NumPy, beside np.vecdot", "us", calls["vecdot"], calls["numpy"], 0.5)
+    show("NumPy, beside tvm-ffi", "us", calls["tvm numpy"], calls["numpy"], 1)
     calls = measure(JAX_CALLS, scratch)
     heading("under jax.jit", "by hand")
     for size in (8, 100_000):
         show(f"{size:,} floats", "us", calls[f"by hand {size}"], calls[f"opkiln {size}"], 0.95)
-    examples(scratch)
-
-
-def examples(scratch):
+    calls = measure(MAPPED, scratch)
+    heading("RMSNorm under vmap, on 4,096 rows of 128", "direct")
+    for name in ("torch", "jax"):
+        show(name, "us", calls[name], calls[f"{name} vmap"], 1 / 1.2)
     calls = measure(EXAMPLES, scratch)
     heading("the examples, on the CPU", "torch")
     show("a token into a KV cache, beside indexing", "us", calls["torch append"], calls["append"], 1 / 1.5)

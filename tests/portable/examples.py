@@ -72,7 +72,11 @@ def selective_scan(ops, make):
     close(ops.scan(*map(make, inputs)), y.detach(), 1e-4)
     close(ops.scan(*map(make, inputs[:5])), scan_in_torch(*tensors[:5], 0)[0].detach(), 1e-4)
     found = ops.scan_backward(*map(make, (dy, states.detach().numpy(), *inputs)))
-    for gradient, expected in zip(found, torch.autograd.grad(y, tensors, torch.tensor(dy)), strict=True):
+    for gradient, expected in zip(
+        (*found[:2], found[2].sum(0), *found[3:]),
+        torch.autograd.grad(y, tensors, torch.tensor(dy)),
+        strict=True,
+    ):
         close(gradient, expected, 1e-3)
 
 

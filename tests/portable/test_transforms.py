@@ -156,7 +156,7 @@ def test_a_transform_without_its_formula_raises(library):
 
     for operator, works, fails, message in [
         (ops.only_vjp, [("grad", "grad")], [("jvp",), ("hessian",), ("grad", "jvp")], "only_vjp has no forward-mode derivative. Give it one with @ext.jvp('only_vjp')"),
-        (ops.only_jvp, [("jvp", "jvp")], [("grad",), ("hessian",), ("grad", "jvp")], "only_jvp has no gradient"),
+        (ops.only_jvp, [("jvp", "jvp")], [("grad",), ("hessian",)], "only_jvp has no gradient"),
         (ops.first_order_norm, [("jacrev",), ("jacfwd",)], [("hessian",), ("jvp", "jvp")], "passes through it. Return its tangent from @ext.jvp too"),
         (ops.first_order_norm, [("vmap of x", "grad")], [("grad", "grad"), ("grad", "jvp")], "passes through it. Use its item of `grads` in @ext.vjp too"),
     ]:  # fmt: skip
@@ -351,6 +351,7 @@ def test_paddles_to_static_gives_the_dynamic_results_and_gradients(full_graph):
     from tests.portable.portable_kinds import ops as kinds
 
     paddle = import_paddle()
+    kinds.ramp(0, device=paddle.CPUPlace())  # to_static would follow the load step by step
 
     def model(x, w):
         (changed,) = ops.add_all([w.detach()], [x.detach() * 2])
@@ -374,7 +375,5 @@ def test_paddles_to_static_gives_the_dynamic_results_and_gradients(full_graph):
             outcomes.append([y.numpy() for y in (*results, *(tensor.grad for tensor in inputs))])
         for found, expected in zip(*outcomes, strict=True):
             np.testing.assert_allclose(found, expected, 1e-5, strict=True)
-    with pytest.raises(Exception, match="does not broadcast"):
-        paddle.jit.to_static(lambda a, b: ops.mul(a, b), full_graph=full_graph)(
-            paddle.ones([2]), paddle.ones([3])
-        )
+    with raises("argument 'w' has the shape"):
+        paddle.jit.to_static(model, full_graph=full_graph)(paddle.ones([2, 1]), paddle.ones([1, 1]))

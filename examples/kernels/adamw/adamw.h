@@ -8,7 +8,7 @@ using opkiln::In, opkiln::InOut, opkiln::List;
 
 // The items of one index have one shape, and each index has its own.
 #define ADAMW_RULE \
-  "step(params[...], grads[...], m[...], v[...], t, lr, betas[2]=(0.9, 0.999), eps=1e-8, weight_decay=0.01)"
+  "step(params[*], grads[*], m[*], v[*], t, lr, betas[2]=(0.9, 0.999), eps=1e-8, weight_decay=0.01)"
 
 struct Update {
   float kept, rate, beta1, beta2, rest1, rest2, correction, eps;

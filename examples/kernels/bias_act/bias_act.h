@@ -7,7 +7,7 @@
 
 using opkiln::In, opkiln::Optional, opkiln::Out;
 
-#define BIAS_ACT_RULE "bias_act(x[..., d], bias[d]=None, act='gelu') -> y[..., d]"
+#define BIAS_ACT_RULE "bias_act(x[*, d], bias[d]=None, act='gelu') -> y[*, d]"
 
 enum class Activation { relu, gelu, silu };
 

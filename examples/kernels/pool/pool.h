@@ -7,9 +7,9 @@
 using opkiln::In, opkiln::List, opkiln::Out;
 
 // An image that is smaller than the window gives no row, or no column.
-#define POOL_RULE                                     \
-  "pool(x[..., h, w], window[2], stride[2], mode=0)"  \
-  " -> y[..., max(0, (h - window[0]) / stride[0] + 1), max(0, (w - window[1]) / stride[1] + 1)]"
+#define POOL_RULE                                  \
+  "pool(x[*, h, w], window[2], stride[2], mode=0)" \
+  " -> y[*, max(0, (h - window[0]) / stride[0] + 1), max(0, (w - window[1]) / stride[1] + 1)]"
 
 enum class Mode { max, mean };
 

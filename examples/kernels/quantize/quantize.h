@@ -6,7 +6,7 @@
 
 using opkiln::bfloat16, opkiln::float8_e4m3fn, opkiln::float8_e5m2, opkiln::In, opkiln::Out;
 
-#define QUANTIZE_RULE "quantize(x[..., d]) -> (q[..., d], scale[...])"
+#define QUANTIZE_RULE "quantize(x[*, d]) -> (q[*, d], scale[*])"
 
 // What makes a row's greatest magnitude the greatest number of Q.
 template <class Q>

@@ -11,10 +11,11 @@ ext = opkiln.Extension(
 )
 
 
-@ext.vjp("scan")
+@ext.vjp("scan", saves=["u", "delta", "A", "B", "C", "h0", "h"])
 def scan_gradients(grads, outputs, *inputs):
     _, states = outputs
-    return ext.ops.scan_backward(grads[0], states, *inputs)
+    du, ddelta, dA, *others = ext.ops.scan_backward(grads[0], states, *inputs)
+    return du, ddelta, dA[None].sum(tuple(range(dA.ndim - 1))), *others
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from opkiln._base.log import warn_once
@@ -11,6 +11,8 @@ from opkiln._portable.kernels import Place, name_of
 from opkiln._portable.parameters import Parameter
 
 Shape = tuple[Any, ...]
+
+_gathering: set[str] = set()
 
 
 def axes_of(parameter: Parameter, ndim: int) -> range:
@@ -104,11 +106,15 @@ def mapped_in_one_call(
     return found
 
 
-def say_gathered(place: Place, obstacle: str | None) -> None:
-    """Tells once that a sharded array is gathered, and why."""
-    parameter, _ = place
-    why = obstacle or f"{parameter.text} is sharded along an axis that is not its *"
-    warn_once(
-        f"{parameter.operator}: argument {parameter.name!r} is sharded, but {why}. So every device gathers it and "
-        "repeats the work. Shard only axes that a * in the rule stands for."
-    )
+def say_if_gathered(
+    parameter: Parameter, ndim: int, sharded_axes: Iterable[int], obstacle: str | None
+) -> None:
+    """Tells, once for each operator, that a sharded array has to be gathered, and why."""
+    free = range(0) if obstacle else axes_of(parameter, ndim)
+    if parameter.operator not in _gathering and any(axis not in free for axis in sharded_axes):
+        _gathering.add(parameter.operator)
+        why = obstacle or f"{parameter.text} is sharded along an axis that is not its *"
+        warn_once(
+            f"{parameter.operator}: argument {parameter.name!r} is sharded, but {why}. So every device gathers it "
+            "and repeats the work. Shard only axes that a * in the rule stands for."
+        )

@@ -29,7 +29,10 @@ class Unsaved:
             f"kept. Add {name!r} to saves=."
         )
 
-    __getattr__ = refuse
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or "_parameter" not in vars(self):
+            raise AttributeError(name)
+        self.refuse()
 
     @classmethod
     def __torch_function__(

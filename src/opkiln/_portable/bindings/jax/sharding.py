@@ -107,9 +107,10 @@ def _specs(
                 used.update(listed)
         for index, axes in spans.items():
             operands[index][axes.start : axes.stop] = batch[len(batch) - len(axes) :]
-    for place, now, kept in zip(places, given, operands, strict=False):
-        if any(now) and not any(kept):
-            batches.say_gathered(place, obstacle)
+    for (parameter, _), spec in zip(places, given, strict=False):
+        batches.say_if_gathered(
+            parameter, len(spec), [axis for axis, names in enumerate(spec) if names], obstacle
+        )
     changed = [
         spec for (parameter, _), spec in zip(places, operands, strict=False) if parameter.role == abi.IN_OUT
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,12 @@ from opkiln._portable import derivatives
 from opkiln._portable.bindings import direct
 from opkiln._portable.bindings.paddle.arrays import ARRAYS, LIBRARY
 from opkiln._portable.bindings.paddle.static import add_to_program
-from opkiln._portable.operators import Bound, Operator
+from opkiln._portable.operators import Bound, Function, Operator
 from opkiln._portable.stand_ins import Unsaved
+
+# to_static's default mode would follow opkiln's own code, step by step. So it ends its graph at a call, and runs that.
+paddle.framework.core.eval_frame_skip_file_prefix((os.path.dirname(derivatives.__file__) + os.sep,))
+paddle.jit.marker.force_dynamic(Function.__call__)
 
 
 class _Differentiable(paddle.autograd.PyLayer):  # type: ignore[misc]

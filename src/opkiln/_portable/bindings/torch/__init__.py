@@ -54,7 +54,10 @@ def bind(operator: Operator) -> Bound:
         """Calls a definition that knows every transform."""
         arrays = schema.arrays_in(arguments)
         # The dispatcher refuses a missing derivative in any case. This only gets opkiln's words for it.
-        if any(getattr(x, "requires_grad", False) for x in arrays) or private.is_in_forward_mode():
+        if (
+            any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays)
+            or private.is_in_forward_mode()
+        ):
             name.expect_gradients()
         name.expect_dtensors()
         if not is_dynamo_compiling():

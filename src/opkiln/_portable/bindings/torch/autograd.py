@@ -13,12 +13,12 @@ from torch.autograd import forward_ad
 
 from opkiln._frameworks.torch import private
 from opkiln._portable import derivatives
-from opkiln._portable.bindings.torch.fake import ARITHMETIC, as_results
+from opkiln._portable.bindings.torch.fake import ARITHMETIC, FUNCTIONS, as_results
 from opkiln._portable.operators import Operator
 from opkiln._portable.stand_ins import Unsaved
 
 _LIBRARY = derivatives.Library(
-    torch, lambda shape, dtype, beside: beside.new_zeros(shape, dtype=dtype), ARITHMETIC
+    FUNCTIONS, lambda shape, dtype, beside: beside.new_zeros(shape, dtype=dtype), ARITHMETIC
 )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -34,6 +34,11 @@ _AUTOCAST_KEYS = {"cpu": torch.DispatchKey.AutocastCPU, "cuda": torch.DispatchKe
 _OPTIONS = {"out_dtype": "ScalarType? out_dtype", "device": "Device? device"}
 
 
+class Listener(Protocol):
+    def note_tracing(self) -> None: ...
+    def expect_dtensors(self) -> None: ...
+
+
 class Definition:
     """A schema in the dispatcher, which can be taken back."""
 
@@ -59,7 +64,10 @@ class Definition:
             return transforms.autocast(current(), self.overload, device, _AUTOCAST_KEYS[device], given)
 
         for device, key in _AUTOCAST_KEYS.items():
-            self._library.impl(self.name, functools.partial(cast, device), key.name)
+            # torch.library.register_autocast expects a kernel that it replaces to be in both places.
+            self._library.impl(
+                self.name, self.overload.py_impl(key)(functools.partial(cast, device)), key.name
+            )
 
     def remove(self) -> None:
         def refuse(*arguments: Any, **named: Any) -> NoReturn:
@@ -79,10 +87,10 @@ class Computing(Definition):
     """A definition that torch does not look into: it has its own fake kernel and its own rules for transforms."""
 
     def __init__(
-        self, namespace: str, operator: Operator, padded: bool, scalars: str, on_tracing: Callable[[], None]
+        self, namespace: str, operator: Operator, padded: bool, scalars: str, listener: Listener
     ) -> None:
         schema = operator.schema
-        self.operator, self._padded, self._scalars, self._on_tracing = operator, padded, scalars, on_tracing
+        self.operator, self._padded, self._scalars, self._listener = operator, padded, scalars, listener
         trims = bool(schema.bounded) and not padded
         tags = [torch.Tag.dynamic_output_shape] * trims
         tags += [torch.Tag.cudagraph_unsafe] * (trims or scalars == AS_TENSORS)
@@ -159,6 +167,7 @@ class Computing(Definition):
     def _differentiate(self, keys: Any, *given: Any) -> Any:
         """Calls the operator, and records the call. Every transform passes here once for each of its levels."""
         operator, schema, is_wanted = self.operator, self.operator.schema, autograd.is_wanted(given)
+        self._listener.expect_dtensors()
         if schema.changed:
             if is_wanted:
                 refuse_gradient(schema)
@@ -207,7 +216,7 @@ class Computing(Definition):
         return transforms.mapped(self.operator, self.overload, self._padded, info.batch_size, dims, given)
 
     def _fake(self, *given: Any, **named: Any) -> Any:
-        self._on_tracing()
+        self._listener.note_tracing()
         return as_returned(fake_results(self.operator, self._arguments(given, named), self._padded))
 
     def _arguments(self, given: Sequence[Any], named: dict[str, Any] | None = None) -> Sequence[Any]:

@@ -35,11 +35,9 @@ def run_on_parts(
     placements, batch = [[Replicate()] * mesh.ndim for _ in tensors], list[int | None]([None] * mesh.ndim)
     for group in [] if obstacle else batches.groups(places):
         batch = _share_batch(places, tensors, group, placements)
-    for place, tensor, kept in zip(places, tensors, placements, strict=True):
-        if any(hasattr(each, "dim") for each in tensor.placements) and all(
-            each.is_replicate() for each in kept
-        ):
-            batches.say_gathered(place, obstacle)
+    for (parameter, _), tensor in zip(places, tensors, strict=True):
+        sharded = [each.dim for each in tensor.placements if hasattr(each, "dim")]
+        batches.say_if_gathered(parameter, tensor.ndim, sharded, obstacle)
     moved = [
         x if list(x.placements) == kept else x.redistribute(mesh, kept)
         for x, kept in zip(tensors, placements, strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -78,3 +79,9 @@ def _holds(condition: Any) -> bool:
 
 
 ARITHMETIC = {**PLAIN, "min": torch.sym_min, "max": torch.sym_max, "holds": _holds, "is_one": _is_one}
+# By the names that the frameworks share. Two of those are aliases in torch, for which its vmap has no rules.
+FUNCTIONS = SimpleNamespace(
+    **{name: getattr(torch, name) for name in ("cumsum", "ones_like", "where", "zeros_like")},
+    broadcast_to=torch.Tensor.expand,
+    moveaxis=torch.movedim,
+)

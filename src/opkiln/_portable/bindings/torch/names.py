@@ -107,6 +107,9 @@ class Name:
                     definition.expect_dtensors()
                 self._expects_dtensors = True
 
+    def note_tracing(self) -> None:
+        _note_tracing()
+
     def remove(self) -> None:
         for definition in self._definitions.values():
             definition.remove()
@@ -139,7 +142,7 @@ class Name:
         else:
             is_native = scalars in ("", UNRECORDED) and padded == bool(schema.bounded)
             inner = None if is_native else self._define(padded if scalars else True, "")
-            definition = Computing(namespace, self.operator, padded, scalars, _note_tracing)
+            definition = Computing(namespace, self.operator, padded, scalars, self)
             if is_native:
                 definition.compute_natively(self._entry)
                 if scalars == UNRECORDED:

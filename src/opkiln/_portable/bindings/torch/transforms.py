@@ -10,7 +10,7 @@ import torch
 from opkiln._base.errors import OpkilnError
 from opkiln._frameworks.torch import private
 from opkiln._portable import abi, batches
-from opkiln._portable.bindings.torch.fake import as_results, as_returned
+from opkiln._portable.bindings.torch.fake import FUNCTIONS, as_results, as_returned
 from opkiln._portable.kernels import dtype_name
 from opkiln._portable.operators import Operator
 
@@ -36,7 +36,7 @@ def mapped(
     scalars = [p.position for p in schema.scalars if isinstance(dims[p.position], int)]
     is_starred = all(axis is None or p.star is not None for (p, _), axis in zip(places, axes, strict=True))
     if is_starred and not scalars and not operator.shapes.obstacle_to_splitting():
-        joined = batches.mapped_in_one_call(torch, places, arrays, axes)
+        joined = batches.mapped_in_one_call(FUNCTIONS, places, arrays, axes)
         found = overload(*schema.with_arrays(arguments, joined))
         return found, as_returned([parameter.star for parameter in schema.results])
     if not size:
