@@ -23,7 +23,8 @@ SOURCES = {
     """,
     "more.cpp": f"""
         #include <opkiln/op.h>
-        template <class Y> void shifted(opkiln::In<float> in, double by, Y out) {{ const int64_t n = in.size(); {LOOP} }}
+        template <class Y>
+        void shifted(opkiln::In<float> in, double by, Y out) {{ const int64_t n = in.size(); {LOOP} }}
         OPKILN_OP("shifted(x[*], by) -> y[*]", shifted<opkiln::Out<float>>);
         OPKILN_OP("bare(x[*], by) -> y[*]", shifted<opkiln::Out<float>>);
         OPKILN_OP("into(x[*], by, y[*])", shifted<opkiln::InOut<float>>);
@@ -128,7 +129,7 @@ JAX_CALLS = f"""
 MAPPED = f"""
         import json, runpy, timeit, jax, torch
         norm = runpy.run_path("{REPOSITORY}/examples/portable/train.py")["ext"].ops.rms_norm
-        x, w, number = torch.rand(4096, 128), torch.rand(128), 3
+        x, w, number = torch.rand(4096, WIDTH), torch.rand(WIDTH), 3
         a, b = jax.numpy.asarray(x), jax.numpy.asarray(w)
         in_torch, direct, in_jax = torch.vmap(norm, (0, None)), jax.jit(norm), jax.jit(jax.vmap(norm, (0, None)))
         cases = {{
@@ -207,10 +208,11 @@ def single_calls(scratch, variables):
     heading("under jax.jit", "by hand")
     for size in (8, 100_000):
         show(f"{size:,} floats", "us", calls[f"by hand {size}"], calls[f"opkiln {size}"], 0.95)
-    calls = measure(MAPPED, scratch)
-    heading("RMSNorm under vmap, on 4,096 rows of 128", "direct")
-    for name in ("torch", "jax"):
-        show(name, "us", calls[name], calls[f"{name} vmap"], 1 / 1.2)
+    heading("RMSNorm under vmap, on 4,096 rows", "direct")
+    for width in (128, 1024):
+        calls = measure(MAPPED.replace("WIDTH", str(width)), scratch)
+        for name in ("torch", "jax"):
+            show(f"{name}, rows of {width:,}", "us", calls[name], calls[f"{name} vmap"], 1 / 1.2)
     calls = measure(EXAMPLES, scratch)
     heading("the examples, on the CPU", "torch")
     show("a token into a KV cache, beside indexing", "us", calls["torch append"], calls["append"], 1 / 1.5)

@@ -289,6 +289,7 @@ def test_out_dtype_chooses_and_the_default_is_the_first_that_the_framework_holds
         assert str(narrow.dtype).endswith("float8_e5m2") and ops.convert(narrow).tolist() == [1, 3]
     with raises("convert: argument 'out_dtype' is int8, but must be float64 or float16 or float8_e4m3fn or"):
         ops.convert(x, out_dtype="int8")
+    assert framework.name == "jax" or str(ops.convert(x, out_dtype=float).dtype).endswith("float64")
     with raises("convert: argument 'out_dtype' "):
         ops.convert(x, out_dtype=5)
     with pytest.raises(TypeError, match="takes 1 argument"):
@@ -337,6 +338,10 @@ def test_an_operator_without_input_arrays_takes_a_device(framework):
 
     assert type(found) is type(framework.ones(1)) and found.tolist() == [0, 0.5, 1]
     assert [y.tolist() for y in ops.ramp.padded(2, device=device)] == [[0, 1], 2]
+    if framework.name == "paddle":
+        assert type(ops.ramp(1, device=framework.ones(1).device)) is type(found)
+    with raises("ramp: no argument is an array, so name the device"):
+        jax.jit(lambda step: ops.ramp.padded(3, step))(1.0)
     with raises("ramp: no argument is an array, so name the device"):
         ops.ramp(3)
     with raises("ramp: argument 'device' is 'cuda', which names no framework"):
@@ -436,6 +441,8 @@ def test_scalars_may_be_traced_by_jax(wide):
         ]:
             with raises(message):
                 call()
+        constant = jax.jit(lambda x: ops.cube(x, jax.lax.stop_gradient(x[0])).sum())
+        assert jax.grad(constant)(x).tolist() == [3]
 
 
 def test_eager_jax_does_not_compile_for_each_float(caplog):
@@ -483,8 +490,9 @@ def test_all_of_this_is_clean_under_the_address_and_undefined_behaviour_sanitize
         "-p",
         "no:cacheprovider",
         __file__,
+        Path(__file__).with_name("test_transforms.py"),
         "-k",
-        "not sanitizers",
+        "(test_kinds and not sanitizers) or stars",
     ]
     variables = {
         "SANITIZE": 1,

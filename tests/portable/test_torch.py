@@ -184,7 +184,7 @@ def test_an_edit_may_add_remove_or_rename_arguments_and_operators(project):
             ('void f(In<float> x, List<int64_t> k, Saved<float>, Out<float> y) { y[0] = x[0] + k[0]; } OPKILN_OP("f(x[1], k) -> (s[], y[<=1])", f);', {"k": [4]}),
         ]
         ext = opkiln.Extension("edited", "a.cpp", framework="portable", cflags=["-O0"])
-        ext.vjp("f")(lambda grads, outputs, x, *others: (x * 0 + grads[0].sum() * 7,))
+        ext.vjp("f")(lambda grads, outputs, x, *others: (x * 0 + grads[-1].sum() * 7,))
         compiled = torch.compile(lambda x, named: ext.ops.f(x, **named), backend="aot_eager", fullgraph=True)
         x, earlier, held = torch.zeros(1, requires_grad=True), [], []
         for code, named in [*edits, edits[0]]:
@@ -212,6 +212,41 @@ def test_an_edit_may_add_remove_or_rename_arguments_and_operators(project):
         "[(1.0, 7.0), (2.0, 7.0), (3.0, 7.0), (4.0, 7.0), (1.0, 7.0)]",
         "[-1, 1.0]",
     ]
+
+
+def test_inductor_follows_an_edit_to_the_arguments(project):
+    script = """
+        import pathlib, torch
+        ext = opkiln.Extension("induced", "a.cpp", framework="portable", cflags=["-O0"])
+        ext.vjp("f")(lambda grads, outputs, *inputs: (grads[0],))
+        for rule, types, value in [
+            ("f(x[], a=2) -> y[]", "int a, Out<float> y", "a"),
+            ("f(x[], a=4) -> y[]", "int a, Out<float> y", "a"),
+            ("f(x[], b=5) -> (y[], z[])", "int b, Out<float> y, Saved<float>", "b"),
+            ("f(x[]) -> y[]", "Out<float> y", "6"),
+        ]:
+            code = f'using namespace opkiln; void f(In<float>, {types}) {{ y[0] = {value}; }} OPKILN_OP("{rule}", f);'
+            pathlib.Path("a.cpp").write_text("#include <opkiln/op.h>\\n" + code)
+            for function in (ext.load().f, torch.ops.induced.f):
+                x = torch.ones((), requires_grad=True)
+                y = torch.compile(lambda x: function(x), fullgraph=True)(x)
+                print(y.item(), torch.autograd.grad(y, x)[0].item())
+    """
+
+    printed = project.run(script, TORCHINDUCTOR_CACHE_DIR=project.folder / "inductor")
+
+    assert printed.splitlines() == [f"{n}.0 1.0" for n in (2, 4, 5, 6) for _ in "ab"]
+
+
+def test_a_float_that_comes_from_a_size_stays_dynamic_in_an_export():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return ops.cube(x, 1 / x.shape[0]), ops.cube(x, x.shape[0])
+
+    program = torch.export.export(Model(), (torch.ones(4),), dynamic_shapes=({0: torch.export.Dim("n")},))
+
+    for module in (program.module(), program.run_decompositions().module()):
+        assert [y[0].item() for y in module(torch.ones(16))] == [1 / 16, 16]
 
 
 def test_torch_gets_the_latest_build_even_if_an_earlier_one_is_called_first(project):

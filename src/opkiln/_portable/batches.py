@@ -43,6 +43,11 @@ def broadcast_shapes(
         if any(axes.stop < axes.start for axes in spans.values()):
             continue  # the rule's own check names the array that has too few axes
         batches = {index: shapes[index][axes.start : axes.stop] for index, axes in spans.items()}
+        first = batches[group[0]]
+        if all(type(size) is int for batch in batches.values() for size in batch) and {*batches.values()} == {
+            first
+        }:
+            continue
         whole: list[Any] = [1] * max(map(len, batches.values()))
         sources = [group[0]] * len(whole)
         for index, batch in batches.items():

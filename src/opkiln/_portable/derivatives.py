@@ -78,12 +78,54 @@ def gradients(
     if not vjp:
         refuse_gradient(schema)
     arrays = schema.arrays_in(arguments)
-    if (beside := next((grad for grad in grads if grad is not None), None)) is None:
+    if all(grad is None for grad in grads):
         return [None] * len(arrays)
-    seen = _broadcast(schema, library, arguments, arrays)
+    seen = _broadcast(schema, library, arguments, arrays) if schema.broadcasts else arrays
     inputs = (arguments if seen is arrays else schema.with_arrays(arguments, seen))[: len(schema.inputs)]
-    outputs, given = [], []
-    for parameter, index, is_counted in schema.result_indices(padded):
+    grads, results = _for_each_output(operator, library, inputs, results, grads, padded)
+    flat = checked_gradients(schema, vjp(tuple(grads), tuple(results), *inputs), inputs)
+    for index, (parameter, _) in enumerate(() if seen is arrays else schema.places_in(arguments)):
+        if flat[index] is not None and seen[index] is not arrays[index]:
+            shape = tuple(arrays[index].shape)
+            flat[index] = batches.summed_back(parameter, flat[index], shape, library.arithmetic["is_one"])
+    return flat
+
+
+def checked_gradients(schema: Schema, found: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Returns a gradient or None for each input array, given what a vjp has returned. Raises if that is wrong."""
+    if not isinstance(found, (tuple, list)) or len(found) != len(schema.arrays):
+        raise OpkilnError(
+            f"{schema.name}: its @ext.vjp function returned {_described(found)}. Return a tuple with a gradient, "
+            f"or None, for each of {', '.join(parameter.name for parameter in schema.arrays)}."
+        )
+    flat = list(found) if len(schema.certain) == len(found) else _flattened(schema, inputs, found)
+    for index, array in enumerate(schema.arrays_in(inputs)):
+        if flat[index] is not None and (shape := tuple(getattr(flat[index], "shape", ()))) != tuple(
+            array.shape
+        ):
+            parameter, item = schema.places_in(inputs)[index]
+            parameter.refuse(
+                f"has the shape {tuple(array.shape)}, but @ext.vjp gave it a gradient of {shape}.", item
+            )
+    return flat
+
+
+def _for_each_output(
+    operator: Operator,
+    library: Library,
+    inputs: Sequence[Any],
+    results: Sequence[Any],
+    grads: Sequence[Any],
+    padded: bool,
+) -> tuple[list[Any], list[Any]]:
+    """Returns the vjp's `grads` and `outputs`."""
+    indices = operator.schema.result_indices(padded)
+    beside, outputs = (
+        next(grad for grad in grads if grad is not None),
+        [results[index] for _, index, _ in indices],
+    )
+    given = []
+    for parameter, index, is_counted in indices:
         output, grad = results[index], grads[index]
         if grad is None and parameter.role == abi.SAVED:  # it may be large, and few formulas read this
             grad = library.module.broadcast_to(library.zeros((), output.dtype, beside), output.shape)
@@ -91,24 +133,13 @@ def gradients(
             grad = library.zeros(output.shape, output.dtype, beside)
         elif is_counted:
             grad = _zero_past_count(library, parameter, grad, results[index + 1])
-        outputs.append(output)
         given.append(grad)
-    for at, (parameter, index, _) in enumerate(schema.result_indices(padded) if schema.saved else ()):
+    for at, (parameter, index, _) in enumerate(indices):
         if parameter.role == abi.SAVED and grads[index] is not None:
-            _require_reader(parameter, vjp, (*given[:at], Probe(), *given[at + 1 :]), tuple(outputs), inputs)
-    found = vjp(tuple(given), tuple(outputs), *inputs)
-    if not isinstance(found, (tuple, list)) or len(found) != len(schema.arrays):
-        raise OpkilnError(
-            f"{schema.name}: its @ext.vjp function returned {_described(found)}. Return a tuple with a gradient, "
-            f"or None, for each of {', '.join(parameter.name for parameter in schema.arrays)}."
-        )
-    pairs = zip(schema.arrays, found, strict=True)
-    flat = [each for p, gradient in pairs for each in _checked(p, inputs[p.position], gradient)]
-    for index, (parameter, _) in enumerate(() if seen is arrays else schema.places_in(arguments)):
-        if flat[index] is not None and seen[index] is not arrays[index]:
-            shape = tuple(arrays[index].shape)
-            flat[index] = batches.summed_back(parameter, flat[index], shape, library.arithmetic["is_one"])
-    return flat
+            _require_reader(
+                parameter, operator.vjp, (*given[:at], Probe(), *given[at + 1 :]), tuple(outputs), inputs
+            )
+    return given, outputs
 
 
 def tangents(
@@ -207,22 +238,20 @@ def _require_reader(parameter: Parameter, vjp: Any, grads: Any, outputs: Any, in
     )
 
 
-def _checked(parameter: Parameter, value: Any, gradient: Any) -> Sequence[Any]:
-    """Returns a gradient or None for each array of one argument."""
-    if not parameter.is_list:
-        arrays, found = ([], []) if value is None else ([value], [gradient])
-    else:
-        arrays, found = value, [None] * len(value) if gradient is None else gradient
-        if not isinstance(found, (tuple, list)) or len(found) != len(arrays):
+def _flattened(schema: Schema, inputs: Sequence[Any], found: Sequence[Any]) -> list[Any]:
+    """Returns a gradient or None for each input array, given one for each array argument."""
+    flat: list[Any] = []
+    for parameter, gradient in zip(schema.arrays, found, strict=True):
+        value = inputs[parameter.position]
+        if not parameter.is_list:
+            flat += [gradient] * (value is not None)
+        elif gradient is None or (isinstance(gradient, (tuple, list)) and len(gradient) == len(value)):
+            flat += gradient or [None] * len(value)
+        else:
             parameter.refuse(
-                f"has {len(arrays)} item(s), but @ext.vjp gave it {_described(found)} as gradients."
+                f"has {len(value)} item(s), but @ext.vjp gave it {_described(gradient)} as gradients."
             )
-    for item, each in enumerate(found):
-        if each is not None and tuple(getattr(each, "shape", ())) != tuple(arrays[item].shape):
-            shape, wanted = tuple(getattr(each, "shape", ())), tuple(arrays[item].shape)
-            problem = f"has the shape {wanted}, but @ext.vjp gave it a gradient of {shape}."
-            parameter.refuse(problem, item if parameter.is_list else None)
-    return found
+    return flat
 
 
 def _described(value: object) -> str:

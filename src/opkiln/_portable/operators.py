@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
@@ -30,8 +31,9 @@ class Operator:
     """By framework, each made when its first array comes."""
     on_torch: Bound
     on_numpy: Bound
+    tensor: type | None
     ndarray: type | None
-    """NumPy's type of array, once `on_numpy` is bound."""
+    """The types of torch's and NumPy's arrays, each once its function above is bound."""
 
     def __init__(self, schema: Schema, library: Library, frameworks: Bindings) -> None:
         self.schema, self.library, self._frameworks = schema, library, frameworks
@@ -50,9 +52,10 @@ class Operator:
     def bind_torch(self) -> None:
         if self.on_torch is not self.bindings.get("torch"):
             self.on_torch = self._binding("torch")
+            self.tensor = sys.modules["torch"].Tensor
 
     def forget_bindings(self) -> None:
-        self.bindings, self.ndarray = {}, None
+        self.bindings, self.tensor, self.ndarray = {}, None, None
         # A new object, which code that torch has compiled notices.
         self.on_torch = lambda arguments, padded: self.on_other(arguments, padded)
 
@@ -84,12 +87,15 @@ class Function:
         operator, first = self._operator, self._first
         if named or len(arguments) != self._arity:
             arguments = operator.schema.bind(arguments, named)
+        kind = type(arguments[first])
+        if kind is operator.tensor:
+            return operator.on_torch(arguments, self._is_padded)
+        if kind is operator.ndarray:
+            return operator.on_numpy(arguments, self._is_padded)
         if hasattr(arguments[first], "__torch_function__") if first >= 0 else self._is_for_torch(arguments):
             # Two steps, since torch.compile runs the first and follows the second.
             operator.bind_torch()
             return operator.on_torch(arguments, self._is_padded)
-        if type(arguments[first]) is operator.ndarray:
-            return operator.on_numpy(arguments, self._is_padded)
         return operator.on_other(arguments, self._is_padded)
 
     def _is_for_torch(self, arguments: Sequence[Any]) -> bool:

@@ -20,7 +20,11 @@ class Unsaved:
     """An array that `saves=` does not list."""
 
     def __init__(self, parameter: Parameter, shape: Sequence[Any], dtype: Any) -> None:
-        self._parameter, self.shape, self.dtype, self.ndim = parameter, shape, dtype, len(shape)
+        self._parameter, self.shape, self.dtype = parameter, shape, dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     def refuse(self, *ignored: object, **named: object) -> NoReturn:
         name = self._parameter.name

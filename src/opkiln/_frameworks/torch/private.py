@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from opkiln._base.errors import UnavailableError
 
 NAMES = {
+    "add_batch_axis": "_C._functorch._add_batch_dim",
     "after_autograd_keys": "_C._after_autograd_keyset",
     "after_view_keys": "_C._after_ADInplaceOrView_keyset",
     "all_operator_names": "_C._dispatch_get_all_op_names",
@@ -21,11 +23,13 @@ NAMES = {
     "below_views": "_C._AutoDispatchBelowADInplaceOrView",
     "check": "_check",
     "count_dispatch_modes": "_C._len_torch_dispatch_stack",
+    "current_level": "_C._functorch.current_level",
     "destroy_library": "library.Library._destroy",
     "dispatch_library": "_C._dispatch_library",
     "has_function_mode": "_C._is_torch_function_mode_enabled",
     "increment_version": "_C._increment_version",
     "is_any_autocast_on": "_C._is_any_autocast_enabled",
+    "is_old_batch": "_C._functorch.is_legacy_batchedtensor",
     "is_profiling": "autograd._profiler_enabled",
     "is_tracing": "_C._is_tracing",
     "python_kernels": "library._impls",
@@ -35,6 +39,7 @@ NAMES = {
     "SingleLevelFunction": "autograd.function._SingleLevelFunction",
     "tensor_functions": "_C._VariableFunctions",
     "TracingContext": "_guards.TracingContext",
+    "unwrap_batched": "_C._functorch._unwrap_batched",
     "without_keys": "_C._ExcludeDispatchKeyGuard",
 }
 INDUCTOR_CONFIG = "torch._inductor.config"
@@ -56,15 +61,43 @@ def is_in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
+def watch_test() -> Callable[[], bool]:
+    """Returns a function that tells whether a transform, a mode, a tracer or the profiler would see a call."""
+    names = (
+        "count_dispatch_modes",
+        "has_function_mode",
+        "are_transforms_active",
+        "is_tracing",
+        "is_profiling",
+    )
+    dispatch_modes, function_mode, transforms, tracing, profiling = map(__getattr__, names)
+    forward_ad = torch.autograd.forward_ad
+    return lambda: (
+        dispatch_modes()
+        or function_mode()
+        or transforms()
+        or tracing()
+        or profiling()
+        or forward_ad._current_level >= 0
+    )
+
+
 def builtin_of(overload: Any) -> Any:
     """Returns the function that an overload calls."""
     return overload._op
+
+
+def call_backward_directly(function: Any) -> None:
+    """Spares an autograd function the Python code that looks up its `backward` in each pass."""
+    function._backward_cls.apply = function.backward
 
 
 def disconnect(overload: Any, refuse: Any) -> None:
     """Has an overload, and the packet that it is in, call `refuse` in place of the dispatcher."""
     overload._op = overload._op_dk = overload.overloadpacket._op = refuse
     vars(overload).pop("_handle", None)
+    # Inductor fills in a call's defaults from this, which knows an operator by its name alone.
+    torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((overload._schema.name, ""), None)
 
 
 def allow_overriding(library: Any) -> None:

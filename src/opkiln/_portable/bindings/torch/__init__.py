@@ -37,18 +37,7 @@ def bind(operator: Operator) -> Bound:
     with_symbols = name.overloads(AS_SYMBOLS) if floats else None
     with_tensors = name.overloads(AS_TENSORS) if floats else None
     numbers = [p for p in schema.scalars if p.kind is not str and not p.is_list]
-    ranges: tuple[Any, ...] = tuple((p.position, p.kind, *p.bounds) for p in numbers)
-    is_simple = len(numbers) == len(schema.scalars) and "out_dtype" not in schema.options
-    pick = _picker(schema)
-
-    def call(arguments: Sequence[Any], padded: bool) -> Any:
-        if is_dynamo_compiling() or not is_simple:
-            return call_with_odd_scalars(arguments, padded)
-        for position, kind, low, high in ranges:
-            value = arguments[position]
-            if type(value) is not kind or not low <= value <= high:
-                return call_with_odd_scalars(arguments, padded)
-        return call_eagerly(arguments, padded)
+    picks = schema.public != schema.results
 
     def dispatch(overload: Any, arguments: Sequence[Any], padded: bool) -> Any:
         """Calls a definition that knows every transform."""
@@ -62,10 +51,11 @@ def bind(operator: Operator) -> Bound:
         name.expect_dtensors()
         if not is_dynamo_compiling():
             _require_tensors(schema, arguments, arrays)
-        return pick(arguments, overload(*arguments), padded)
+        found = overload(*arguments)
+        return schema.returned(arguments, as_results(found), padded) if picks else found
 
-    call_eagerly = eager.caller(
-        name, pick, lambda arguments, padded: dispatch(overloads[padded], arguments, padded)
+    call_with_plain_scalars = eager.caller(
+        name, [], lambda inputs, padded: dispatch(overloads[padded], inputs, padded)
     )
 
     def call_with_odd_scalars(arguments: Sequence[Any], padded: bool) -> Any:
@@ -94,18 +84,10 @@ def bind(operator: Operator) -> Bound:
             return dispatch(with_tensors[padded], inputs, padded)
         if with_symbols is not None and any(_may_change(inputs[position]) for position in floats):
             return dispatch(with_symbols[padded], inputs, padded)
-        if is_dynamo_compiling():
-            return dispatch(overloads[padded], inputs, padded)
-        return call_eagerly(inputs, padded)
+        return call_with_plain_scalars(inputs, padded)
 
-    return call
-
-
-def _picker(schema: Schema) -> eager.Pick:
-    """Returns a function that makes what a call returns of what the dispatcher has returned."""
-    if schema.public == schema.results:
-        return lambda arguments, found, padded: found
-    return lambda arguments, found, padded: schema.returned(arguments, as_results(found), padded)
+    has_only_numbers = len(numbers) == len(schema.scalars) and "out_dtype" not in schema.options
+    return eager.caller(name, numbers, call_with_odd_scalars) if has_only_numbers else call_with_odd_scalars
 
 
 def _require_tensors(schema: Schema, arguments: Sequence[Any], arrays: Sequence[Any]) -> None:

@@ -17,7 +17,7 @@ from opkiln._portable.bindings.torch.fake import ARITHMETIC, FUNCTIONS, as_resul
 from opkiln._portable.operators import Operator
 from opkiln._portable.stand_ins import Unsaved
 
-_LIBRARY = derivatives.Library(
+LIBRARY = derivatives.Library(
     FUNCTIONS, lambda shape, dtype, beside: beside.new_zeros(shape, dtype=dtype), ARITHMETIC
 )
 
@@ -55,9 +55,7 @@ def record(operator: Operator, padded: bool, arguments: Sequence[Any], found: An
     was_allowed = private.are_single_level_functions_allowed()
     private.allow_single_level_functions(True)
     try:
-        return compute_and_record(
-            operator, padded, arguments, operator.schema.arrays_in(arguments), lambda *_: found
-        )
+        return compute_and_record(operator, padded, arguments, lambda *_: found)
     finally:
         private.allow_single_level_functions(was_allowed)
 
@@ -66,14 +64,23 @@ def compute_and_record(
     operator: Operator,
     padded: bool,
     arguments: Sequence[Any],
-    arrays: Sequence[Any],
     compute: Callable[..., Any],
 ) -> Any:
-    results = PortableOperator.apply((operator, padded, arguments, compute), *arrays)
+    results = PortableOperator.apply(
+        (operator, padded, arguments, compute), *operator.schema.arrays_in(arguments)
+    )
     return results[0] if len(results) == 1 else results
 
 
-class PortableOperator(private.SingleLevelFunction):  # type: ignore[misc]
+class Function(private.SingleLevelFunction):  # type: ignore[misc]
+    """What autograd.Function is without its step for transforms, which would pass every level at once."""
+
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        return (ctx._autograd_function_id,)
+
+
+class PortableOperator(Function):
     @staticmethod
     def forward(
         ctx: Any, call: tuple[Operator, bool, Sequence[Any], Callable[..., Any]], *arrays: Any
@@ -110,7 +117,7 @@ class PortableOperator(private.SingleLevelFunction):  # type: ignore[misc]
         ):
             derivatives.refuse_saved_tangent(ctx.lacking)
         arguments, results = operator.schema.with_arrays(arguments, values), values[-len(grads) :]
-        return (None, *derivatives.gradients(operator, _LIBRARY, arguments, results, grads, padded))
+        return (None, *derivatives.gradients(operator, LIBRARY, arguments, results, grads, padded))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *given: Any) -> tuple[Any, ...]:
@@ -121,15 +128,11 @@ class PortableOperator(private.SingleLevelFunction):  # type: ignore[misc]
         with private.set_forward_mode(True):
             values = [_unpack(x).primal for x in ctx.saved_tensors]
             arguments, results = operator.schema.with_arrays(arguments, values), values[len(given) :]
-            found = derivatives.tangents(operator, _LIBRARY, arguments, results, given, padded)
+            found = derivatives.tangents(operator, LIBRARY, arguments, results, given, padded)
             ctx.lacking = derivatives.lacking_tangent(operator.schema, results, found, padded)
             if ctx.lacking and _levels.inner_reads_saved:
                 derivatives.refuse_saved_tangent(ctx.lacking)
             return tuple(map(_as_tangent_of, results, found))
-
-    @staticmethod
-    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
-        return (ctx._autograd_function_id,)
 
 
 def _unpack(tensor: Any) -> Any:

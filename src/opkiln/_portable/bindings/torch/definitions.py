@@ -112,7 +112,7 @@ class Computing(Definition):
 
     def _register_transforms(self) -> None:
         schema = self.operator.schema
-        torch.library.register_vmap(self.overload, self._map, lib=self._library)
+        self._library.impl(schema.name, self._map, "FuncTorchBatched")
         if schema.changed:
             self._library.impl(schema.name, self._count_change, "ADInplaceOrView", with_keyset=True)
         if not schema.results and not schema.changed:  # it only checks, and would be dropped as unused
@@ -212,8 +212,8 @@ class Computing(Definition):
                 tensor.copy_(content)
         return found
 
-    def _map(self, info: Any, dims: Sequence[Any], *given: Any) -> Any:
-        return transforms.mapped(self.operator, self.overload, self._padded, info.batch_size, dims, given)
+    def _map(self, *given: Any) -> Any:
+        return transforms.mapped(self.operator, self.overload, self._padded, given)
 
     def _fake(self, *given: Any, **named: Any) -> Any:
         self._listener.note_tracing()

@@ -16,43 +16,55 @@ from opkiln._portable.operators import Operator
 
 # As in torch's own operators, a double keeps its precision.
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
+_BATCHED = torch.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
 
 
-def mapped(
-    operator: Operator, overload: Any, padded: bool, size: int, dims: Sequence[Any], given: Sequence[Any]
-) -> Any:
-    """Returns what a call returns under `vmap`, and the mapped axis of each result."""
-    schema, arguments = operator.schema, operator.schema.filled(given)
-    places, arrays = schema.places_in(arguments), schema.arrays_in(arguments)
-    dims = [*dims, *[None] * (len(arguments) - len(dims))]
-    axes = [dims[p.position] if item is None else dims[p.position][item] for p, item in places]
+def mapped(operator: Operator, overload: Any, padded: bool, given: Sequence[Any]) -> Any:
+    """Calls an operator at the current level of `vmap`. torch's own helper for this costs 100 microseconds."""
+    schema, arguments, level = operator.schema, operator.schema.filled(given), private.current_level()
+    unwrapped = [private.unwrap_batched(x, level) for x in schema.arrays_in(arguments)]
+    arrays, axes = [x for x, _ in unwrapped], [axis for _, axis in unwrapped]
+    with private.without_keys(_BATCHED):
+        if axes.count(None) == len(axes):
+            return overload(*given)
+        results, result_axes = _over_axes(operator, overload, padded, arguments, arrays, axes)
+    return as_returned(
+        [private.add_batch_axis(*pair, level) for pair in zip(results, result_axes, strict=True)]
+    )
+
+
+def _over_axes(
+    operator: Operator,
+    overload: Any,
+    padded: bool,
+    arguments: Sequence[Any],
+    arrays: Sequence[Any],
+    axes: Sequence[Any],
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Returns the results of a call for each index of the arrays' mapped axes, and the mapped axis of each result."""
+    schema, places, is_starred = operator.schema, operator.schema.places_in(arguments), True
     for (parameter, item), axis in zip(places, axes, strict=True):
         if parameter.role == abi.IN_OUT and axis is None:
             parameter.refuse("is changed in place, but vmap maps only other arguments. Map it too.", item)
+        is_starred &= axis is None or parameter.star is not None
+    if is_starred and not operator.shapes.obstacle_to_splitting():
+        joined = batches.mapped_in_one_call(FUNCTIONS, places, arrays, axes)
+        return as_results(overload(*schema.with_arrays(arguments, joined))), [p.star for p in schema.results]
     if schema.bounded and not padded:
         schema.bounded[0].refuse(
             f"has a length that depends on the data, which vmap cannot stack. Call {schema.name}.padded(...)."
         )
-    scalars = [p.position for p in schema.scalars if isinstance(dims[p.position], int)]
-    is_starred = all(axis is None or p.star is not None for (p, _), axis in zip(places, axes, strict=True))
-    if is_starred and not scalars and not operator.shapes.obstacle_to_splitting():
-        joined = batches.mapped_in_one_call(FUNCTIONS, places, arrays, axes)
-        found = overload(*schema.with_arrays(arguments, joined))
-        return found, as_returned([parameter.star for parameter in schema.results])
+    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
     if not size:
         raise OpkilnError(
             f"{schema.name}: vmap would call it for each index, but there is none. Leave the call out."
         )
-    rows = [
-        [x] * size if axis is None else [x.select(axis, i) for i in range(size)]
-        for x, axis in zip(arrays, axes, strict=True)
-    ]
     calls = []
     for index in range(size):
-        inputs = schema.with_arrays(arguments, [row[index] for row in rows])
-        calls.append(as_results(overload(*(x[index] if at in scalars else x for at, x in enumerate(inputs)))))
+        row = [x if axis is None else x.select(axis, index) for x, axis in zip(arrays, axes, strict=True)]
+        calls.append(as_results(overload(*schema.with_arrays(arguments, row))))
     stacked = list(map(torch.stack, zip(*calls, strict=True)))
-    return as_returned(stacked), as_returned([0] * len(stacked))
+    return stacked, [0] * len(stacked)
 
 
 def autocast(operator: Operator, overload: Any, device: str, key: Any, given: Sequence[Any]) -> Any:
