@@ -35,10 +35,10 @@ FROZEN = {
     "Step": "code=0 parameter=8 first=16 second=24",
     "xla::Source": "kind=0 index=8 size=16 word=24",
     "numpy::Binding": "ndarray=0 error_type=64 call=72 raise=160 header=168 count=176 kernels=184 dtypes=192 steps=200 "
-    "returned_count=208 returned=216 threads=224 allocator=264",
+    "returned_count=208 returned=216 cores=224 getenv=232 atol=240",
     "torch::Kind": "dtype=0 layout=4 device_type=8 device_index=12",
     "torch::Binding": "shim=0 names=8 count=16 kernels=24 kinds=32 steps=40 decide=48 call=56 item_steps=64 initial=72 "
-    "chosen_output=80 takes_device=88 byte_dtype=96 count_dtype=100",
+    "chosen_output=80 takes_device=88 byte_dtype=96 count_dtype=100 interrupt=104",
     "torch::Shim": "dim=0 sizes=8 dtype=16 layout=24 device_type=32 device_index=40 is_contiguous=48 const_data=56 "
     "mutable_data=64 empty_strided=72 copy=80 release=88 parallel_for=96 current_stream=104 strides=112 list_size=120 "
     "list_item=128 release_list=136 string_text=144 string_length=152 release_string=160 release_optional=168 check=176 view=184",
@@ -168,7 +168,7 @@ def test_a_library_whose_structures_have_grown_runs_unless_it_needs_more(project
                   'OPKILN_OP("second(x[n]) -> y[<=1]", f);')  # fmt: skip
     ext = project.extension("later", "a.cpp", framework="portable", include_dirs=["later"], cflags=["-O0"])
 
-    assert ext.ops.add._operator.schema.first.layout[1:] == (25, 88, 120, 128, 312)
+    assert ext.ops.add._operator.schema.first.layout[1:] == (25, 88, 120, 136, 272)
     for make in (np.array, torch.tensor, jax.numpy.array):
         x, y, z = (make(np.float32([n])) for n in (1, 2, 3))
         assert [found.item() for found in (*ext.ops.add(x, y, z, 2), ext.ops.second([y, x]))] == [4, 4, 1]

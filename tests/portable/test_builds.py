@@ -308,3 +308,35 @@ def test_one_wheel_is_built_with_no_framework_and_runs_under_two_pythons(project
         assert (
             environment.run(code, OPKILN_JIT=0, OPKILN_CACHE_DIR=project.folder / "empty") == "[6.] prebuilt"
         )
+
+
+def test_a_kernel_keeps_an_interrupt_for_python_and_each_part_may_have_a_workspace(project):
+    text = f"""{HEAD}#include <csignal>
+        void f(In<float> x, bool interrupts, Out<float> y) {{
+          if (interrupts) std::raise(SIGINT);
+          opkiln::parallel_for(0, x.size(), 1, [&](int64_t first, int64_t last) {{
+            opkiln::Workspace<float> own(1);
+            for (int64_t i = first; i < last; ++i) y[i] = (*own.data() = x[i]) + 1;
+          }});
+        }}
+        OPKILN_OP("f(x[n], interrupts) -> y[n]", f);"""
+    project.write("a.cpp", text)
+    f, x = project.extension("interrupted", "a.cpp", framework="portable").ops.f, np.zeros(9, np.float32)
+
+    assert f(x, False).tolist() == [1] * 9
+    with pytest.raises(KeyboardInterrupt):
+        list(f(x, True))
+
+
+def test_jax_has_a_target_for_each_pair_of_kernels_that_an_absent_array_leaves_open(project):
+    text = f"""{HEAD}template <class B> void k(In<float>, opkiln::Optional<In<B>>, Out<float>) {{}}
+        OPKILN_OP("k(x[n], b[n]=None) -> y[n]", KERNELS);"""
+    project.write("a.cpp", text.replace("KERNELS", "k<float>"))
+    project.write("a.cu", text.replace("KERNELS", "k<opkiln::half>, k<float>"))
+    program("nvcc")
+    k = project.extension("absent", ["a.cpp", "a.cu"], framework="portable", cuda_archs="9.0").ops.k
+    x = jax.numpy.ones(3)
+
+    programs = [jax.jit(k).trace(*a).lower(lowering_platforms=["cuda"]).as_text() for a in ([x], [x, x])]
+
+    assert ["float16" in program for program in programs] == [True, False]

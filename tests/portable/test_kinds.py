@@ -505,3 +505,14 @@ def test_all_of_this_is_clean_under_the_address_and_undefined_behaviour_sanitize
     done = finish(project.spawn(words, cwd=REPOSITORY, CXX="g++", **variables))
 
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:] + done.stderr[-4000:]
+
+
+def test_a_named_gpu_must_be_that_of_the_arrays():
+    schema = ops.affine._operator.schema
+    places = [(schema.arrays[0], None)]
+
+    assert [schema.kernels.one_device(places, ["cuda:1"], named) for named in ("cuda", "cuda:1")] == [
+        "cuda:1"
+    ] * 2
+    with raises("is on cuda:1, but 'device' is cuda:0"):
+        schema.kernels.one_device(places, ["cuda:1"], "cuda:0")

@@ -1,7 +1,9 @@
 """Operators under every transform and pair of transforms, beside the same function in the framework's operations."""
 
+import contextlib
 import gc
 import itertools
+import signal
 import weakref
 
 import hypothesis
@@ -377,3 +379,50 @@ def test_paddles_to_static_gives_the_dynamic_results_and_gradients(full_graph):
             np.testing.assert_allclose(found, expected, 1e-5, strict=True)
     with raises("argument 'w' has the shape"):
         paddle.jit.to_static(model, full_graph=full_graph)(paddle.ones([2, 1]), paddle.ones([1, 1]))
+
+
+def test_a_static_program_of_paddles_may_pass_a_tensor_twice_or_turn_gradients_off():
+    paddle = import_paddle()
+
+    def model(x):
+        with paddle.no_grad():
+            constant = ops.mul(x, x)
+        return (ops.mul(x, x) * constant).sum()
+
+    x = paddle.to_tensor([1.0, 2.0], stop_gradient=False)
+    paddle.jit.to_static(model, full_graph=True)(x).backward()
+
+    assert x.grad.tolist() == [2, 16]
+
+
+def test_torch_broadcasts_on_a_thread_of_its_own():
+    ext.load()
+    code = f"def forked(a, b):\n  return torch.jit.wait(torch.jit.fork(torch.ops.{ext.name}.mul_wide, a, b))"
+    a, b = torch.rand(4, 5, 3), torch.rand(3)
+    ops.mul_wide(a, b)
+
+    assert torch.equal(torch.jit.CompilationUnit(code).forked(a, b), a * b)
+
+
+def test_the_limit_of_dimensions_is_that_of_the_kernel_that_is_chosen():
+    deep = torch.ones([2] * 10)
+
+    assert torch.equal(ops.mul(deep, deep), deep)
+    with raises("mul: argument 'b' has 10 dimensions, but a strided array may have 8"):
+        ops.mul(deep.double(), deep.double())
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_at_any_moment_of_a_broadcast_arrives():
+    a, b = torch.rand(4, 5, 3), torch.rand(3)
+    ops.mul(a, b)
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for attempt in range(100):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.001 + attempt / 1e5)
+                for _ in range(10**5):
+                    with contextlib.suppress(RuntimeError):
+                        ops.mul(a, b)
+    finally:
+        signal.signal(signal.SIGVTALRM, before)

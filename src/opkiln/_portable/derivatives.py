@@ -33,8 +33,9 @@ def refuse_gradient(schema: Schema) -> NoReturn:
 
 
 def refuse_tangent(schema: Schema) -> NoReturn:
-    remedy = "Detach its arguments" if schema.changed else f"Give it one with @ext.jvp({schema.name!r})"
-    raise OpkilnError(f"{schema.name} has no forward-mode derivative. {remedy}, or use reverse mode.")
+    remedy = f"Give it one with @ext.jvp({schema.name!r}), or use reverse mode"
+    remedy = "Detach its arguments" if schema.changed else remedy
+    raise OpkilnError(f"{schema.name} has no forward-mode derivative. {remedy}.")
 
 
 def refuse_saved_tangent(parameter: Parameter) -> NoReturn:
@@ -234,7 +235,8 @@ def _require_reader(parameter: Parameter, vjp: Any, grads: Any, outputs: Any, in
     except Exception:  # it has tried to compute with the probe
         return
     parameter.refuse(
-        "is a Saved<T>, and a higher derivative passes through it. Use its item of `grads` in @ext.vjp too."
+        "is a Saved<T>, and a higher derivative passes through it. Use its item of `grads` in @ext.vjp too. "
+        "If you want only a first one, detach the arguments of the compiled function."
     )
 
 

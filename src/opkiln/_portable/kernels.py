@@ -96,7 +96,7 @@ class Kernels:
         if (
             places
             and named
-            and named.removesuffix(":0") not in (devices[0].removesuffix(":0"), devices[0][:4])
+            and named.replace("cpu:0", "cpu") not in (devices[0], devices[0].partition(":")[0])
         ):
             places[0][0].refuse(f"is on {devices[0]}, but 'device' is {named}. Move it.", places[0][1])
         if not places and not named and self._results:

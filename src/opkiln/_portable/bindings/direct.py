@@ -84,7 +84,7 @@ def run(operator: Operator, library: Arrays, given: Sequence[Any], padded: bool)
         stream=library.stream(device),
         device_index=int(device.partition(":")[2] or -1),
         thread_limit=thread_limit(),
-        allocator=allocator(library, device),
+        allocator=_allocator(library, device),
     )
     for (parameter, _), array, content in zip(places, arrays, passed, strict=True):
         if parameter.role == abi.IN_OUT:
@@ -166,8 +166,8 @@ def _words(numbers: Sequence[int]) -> Any:
 
 
 @functools.cache
-def allocator(library: Arrays, device: str) -> abi.Allocator:
-    """Returns what gives a kernel's workspaces. Each is an array of the framework's, kept until it is released."""
+def _allocator(library: Arrays, device: str) -> abi.Allocator:
+    """Returns what gives workspaces on a GPU. Each is an array of the framework's, kept until it is released."""
     kept = {}
 
     def allocate(context: object, block: Any) -> bool:
@@ -186,7 +186,7 @@ def allocator(library: Arrays, device: str) -> abi.Allocator:
 def thread_limit() -> int:
     """Returns OMP_NUM_THREADS, or else the number of cores. Neither framework has a count of its own."""
     chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(chosen) if chosen.isdecimal() and int(chosen) else _cores()
+    return int(chosen) if chosen.isdecimal() and int(chosen) else cores()
 
 
-_cores = functools.cache(resources.cores)
+cores = functools.cache(resources.cores)

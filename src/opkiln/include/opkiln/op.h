@@ -41,29 +41,37 @@ void parallel_for(int64_t begin, int64_t end, int64_t grain, const Work &work) {
   detail::run_in_parts(begin, end, grain < 1 ? 1 : grain, run, const_cast<void *>(static_cast<const void *>(&part)));
 }
 
-// Memory on the kernel's device, for a size that only the kernel knows. It comes from the framework, is not
-// initialised, and may end before the launches that use it do.
+inline namespace OPKILN_DETAIL_DEVICE {
+
+// Memory on the kernel's device, for a size that only the kernel knows. It is not initialised. On a GPU it comes
+// from the framework, and may end before the launches that use it do.
 template <class T>
 class Workspace {
  public:
-  explicit Workspace(int64_t size) : allocator_(detail::own_call("opkiln::Workspace").allocator), size_(size) {
-    const bool is_possible = size >= 0 && !__builtin_mul_overflow(size, sizeof(T), &block_.bytes);
-    if (!is_possible || (size && !allocator_.allocate(allocator_.context, &block_)))
-      detail::fail("cannot allocate a workspace of %lld elements", static_cast<long long>(size));
+  explicit Workspace(int64_t size) : size_(size) {
+    if (is_on_gpu) allocator_ = detail::own_call("opkiln::Workspace").allocator;
+    if (size > 0 && !__builtin_mul_overflow(size, sizeof(T), &block_.bytes)) {
+      if (is_on_gpu) allocator_.allocate(allocator_.context, &block_);
+      else block_.data = __builtin_malloc(static_cast<size_t>(block_.bytes));
+    }
+    if (size && !block_.data) detail::fail("cannot allocate a workspace of %lld elements", static_cast<long long>(size));
   }
   Workspace(const Workspace &) = delete;
   Workspace &operator=(const Workspace &) = delete;
   ~Workspace() {
-    if (size_) allocator_.release(allocator_.context, &block_);
+    if (!is_on_gpu) __builtin_free(block_.data);
+    else if (size_) allocator_.release(allocator_.context, &block_);
   }
 
   T *data() const { return static_cast<T *>(block_.data); }
   int64_t size() const { return size_; }
 
  private:
-  OpkilnAllocator allocator_;
+  static constexpr bool is_on_gpu = detail::device_type == OPKILN_CUDA;
+  OpkilnAllocator allocator_{};
   OpkilnBlock block_{};
   int64_t size_;
 };
 
+}  // namespace OPKILN_DETAIL_DEVICE
 }  // namespace opkiln

@@ -208,11 +208,9 @@ def _target(operator: Operator, kernels: Sequence[abi.Kernel]) -> str:
     """Registers the kernels of one choice of dtypes, and returns their name. Each build has its own."""
     schema = operator.schema
     choosing = [*schema.arrays, *filter(None, [schema.kernels.chosen_output])]
-    names = [
-        operator.request.name,
-        schema.name,
-        *(kernels[0].dtypes[parameter.position] for parameter in choosing),
-    ]
+    # The devices' kernels may differ in the dtype of an array that is None.
+    dtypes = dict.fromkeys(tuple(kernel.dtypes[p.position] for p in choosing) for kernel in kernels)
+    names = [operator.request.name, schema.name, *(dtype for each in dtypes for dtype in each)]
     target = ".".join([*names, operator.library.digest[:16]])
     for kernel in kernels:
         if f"{target} {kernel.device}" not in _registered:

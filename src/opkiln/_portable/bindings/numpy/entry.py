@@ -20,7 +20,6 @@ _FUNCTIONS = (
     "PyEval_RestoreThread", "PyErr_Format",
 )  # fmt: skip
 _METH_FASTCALL = 0x80
-_count_threads = ctypes.CFUNCTYPE(c_int64, c_void_p)(lambda pool: direct.thread_limit())
 _new_function = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -37,8 +36,9 @@ class Binding(ctypes.Structure):
         ("steps", POINTER(c_int64)),
         ("returned_count", c_int64),
         ("returned", POINTER(c_int64)),
-        ("threads", c_void_p * 5),
-        ("allocator", abi.Allocator),
+        ("cores", c_int64),
+        ("getenv", c_void_p),
+        ("atol", c_void_p),
     )
 
 
@@ -71,8 +71,9 @@ def native_function(operator: Operator, library: direct.Arrays, in_python: Bound
         steps=words_of(Steps(operator.shapes).of_call()),
         returned_count=len(returned),
         returned=_array(c_int64, returned),
-        threads=(None, ctypes.cast(_count_threads, c_void_p)),
-        allocator=direct.allocator(library, "cpu"),
+        cores=direct.cores(),
+        getenv=ctypes.cast(ctypes.pythonapi.getenv, c_void_p),
+        atol=ctypes.cast(ctypes.pythonapi.atol, c_void_p),
     )
     method, address = (
         _Method(schema.name.encode(), schema.first.numpy_call, _METH_FASTCALL),

@@ -69,6 +69,11 @@ def add_to_program(operator: Operator, given: Sequence[Any], padded: bool, is_wa
     for (parameter, item), array in zip(places, arrays, strict=True):
         if not isinstance(array, paddle.pir.Value | paddle.Tensor):
             parameter.refuse(f"must be a Paddle tensor like the others, not {type(array).__name__}.", item)
+    # Paddle's layer loses count of its inputs if one comes twice.
+    seen: dict[int, int] = {}
+    arrays = [
+        x.clone() if is_wanted and seen.setdefault(id(x), at) != at else x for at, x in enumerate(arrays)
+    ]
     # A size that the program works out, as x.shape[0] may be, is an input like the arrays.
     traced = {
         p.position: given[p.position]
@@ -100,6 +105,8 @@ def add_to_program(operator: Operator, given: Sequence[Any], padded: bool, is_wa
         )
     outputs = [*described, *((arrays[index].shape, arrays[index].dtype) for index in changed)]
     found = _python_operator(schema.name, run, [*arrays, *traced.values()], outputs)
+    for result in found:
+        result.stop_gradient = True
     for index, content in zip(changed, found[len(described) :], strict=True):
         paddle.assign(content, arrays[index])
     return found[: len(described)]

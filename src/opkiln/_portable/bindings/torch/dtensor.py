@@ -36,6 +36,8 @@ def run_on_parts(
     for group in [] if obstacle else batches.groups(places):
         batch = _share_batch(places, tensors, group, placements)
     for (parameter, _), tensor in zip(places, tensors, strict=True):
+        if parameter.role == abi.IN_OUT and any(each.is_partial() for each in tensor.placements):
+            parameter.refuse("is Partial, so it cannot be changed in place. Redistribute it first.")
         sharded = [each.dim for each in tensor.placements if hasattr(each, "dim")]
         batches.say_if_gathered(parameter, tensor.ndim, sharded, obstacle)
     moved = [

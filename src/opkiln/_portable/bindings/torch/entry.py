@@ -44,6 +44,8 @@ _DEVICES = ("cpu", "cuda", "meta", "xpu", "mps", "privateuse1")
 # A call in another thread may still be using a binding that has been replaced.
 _kept: list[object] = []
 _in_this_thread = threading.local()
+# By thread. A threading.local of one that torch started would end with the callback, before the entry reads these.
+_views: dict[int, list[object]] = {}
 
 
 class _Kind(ctypes.Structure):
@@ -69,6 +71,7 @@ class Binding(ctypes.Structure):
         ("takes_device", c_int64),
         ("byte_dtype", c_int32),
         ("count_dtype", c_int32),
+        ("interrupt", c_void_p),
     )
 
 
@@ -144,21 +147,28 @@ def binding_for(operator: Operator) -> int:
         takes_device="device" in schema.options,
         byte_dtype=_dtype_code("uint8"),
         count_dtype=_dtype_code("int64"),
+        interrupt=ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, c_void_p),
     )
     _kept.append((binding, initial))
     return ctypes.addressof(binding)
 
 
 def _decide(operator: Operator, values: int, kinds: Any, sizes: int, message: int) -> int:
+    schema = operator.schema
     try:
-        return _Decision(operator, values, kinds).make(sizes)
+        chosen = _Decision(operator, values, kinds).make(sizes)
     except BaseException as error:  # none can pass through C++, so the entry raises its text
-        text = str(error)
+        if isinstance(error, KeyboardInterrupt) and schema.first.layout.version > 1:
+            return -1
+        chosen, text = -1, str(error)
         if not isinstance(error, OpkilnError):
-            text = f"{operator.schema.name}: its @ext.shape function raised {error!r}"
+            blamed = "its @ext.shape function" if operator.shapes.function else "checking its arguments"
+            text = f"{schema.name}: {blamed} raised {error!r}"
         data = text.encode(errors="replace")[: abi.ERROR_LENGTH - 1].decode(errors="ignore").encode() + b"\0"
         ctypes.memmove(message, data, len(data))
-        return -1
+    if schema.first.layout.version > 1:
+        abi.Value.from_address(values + len(schema.parameters) * schema.first.layout.value).scalar = chosen
+    return chosen
 
 
 class _Decision:
@@ -202,7 +212,7 @@ class _Decision:
             for shared in overlap.inputs_to_copy(places, layouts):
                 values[indices[shared]].flags |= abi.COPY
         targets = batches.broadcast_shapes(places, shapes, PLAIN) if schema.broadcasts else shapes
-        _in_this_thread.views = [
+        _views[threading.get_ident()] = [
             _broadcast(values[index], parameter, shape, target)
             for index, (parameter, _), shape, target in zip(indices, places, shapes, targets, strict=True)
             if target is not shape

@@ -1,8 +1,8 @@
 // How a library describes its operators, and how they are called. abi.py has the other side.
 //
 // Shipped libraries hold this layout, so it only grows: a new field goes last in its structure, and means "as before"
-// when it is zero. OpkilnLibrary gives the size of each structure, by which a caller of any age knows what to read
-// and how much to fill with zeros. What an older caller must not ignore gets a bit in OpkilnLibrary::needs.
+// when it is zero. OpkilnLibrary gives the size of each structure, by which a caller of any age can tell which fields
+// there are and how much to fill with zeros. What an older caller must not ignore gets a bit in OpkilnLibrary::needs.
 #pragma once
 
 #include <stddef.h>
@@ -59,7 +59,7 @@ struct OpkilnCall {
   int64_t device_index;  // -1: the current one
   struct OpkilnThreads threads;
   char *error;  // OPKILN_ERROR_LENGTH bytes
-  struct OpkilnAllocator allocator;
+  struct OpkilnAllocator allocator;  // of a GPU's memory
 };
 
 struct OpkilnKernel {

@@ -39,8 +39,9 @@ struct Binding {
   const Step *steps;
   int64_t returned_count;
   const int64_t *returned;  // the parameters' positions
-  OpkilnThreads threads;
-  OpkilnAllocator allocator;
+  int64_t cores;
+  const char *(*getenv)(const char *);  // no Python may run while a kernel does, or it would swallow a Ctrl-C
+  long (*atol)(const char *);
 };
 
 // Gives false for whatever is not plainly what the kernel takes. `strides` has room for 8.
@@ -113,7 +114,9 @@ OPKILN_PLUMBING void *call(const Binding &binding, void *const *arguments,
   void *result = nullptr;
   if (end == count) {
     char error[OPKILN_ERROR_LENGTH];
-    OpkilnCall now{values, nullptr, -1, binding.threads, error, binding.allocator};
+    const char *const setting = binding.getenv("OMP_NUM_THREADS");
+    const int64_t asked = setting ? binding.atol(setting) : 0;
+    OpkilnCall now{values, nullptr, -1, {nullptr, nullptr, nullptr, nullptr, asked > 0 ? asked : binding.cores}, error, {}};
     void *const thread = binding.release_lock();
     const bool ran = kernel->run(kernel, &now);
     binding.take_lock(thread);

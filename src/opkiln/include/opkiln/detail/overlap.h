@@ -81,6 +81,7 @@ OPKILN_PER_ITEM bool are_separate(Span *spans, Span **order, int64_t count) {
       for (int64_t later = index + 1; later < count && order[later]->start < span.end; ++later)
         if (!interleave(span, *order[later])) return false;
       next_changed = &span;
+      continue;
     }
     for (const Span *later = span.next_changed; later && later->start < span.end; later = later->next_changed)
       if (!interleave(span, *later)) return false;

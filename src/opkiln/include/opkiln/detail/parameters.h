@@ -9,13 +9,13 @@ namespace opkiln {
 inline namespace OPKILN_DETAIL_DEVICE {
 
 // A number for each of an array's last axes, the last first. Device code cannot follow a pointer to the host's.
-struct Axes {
+struct LastAxes {
   static constexpr int most = 8;
   int64_t from_end[most];
 
   // Those that the array lacks get `otherwise`.
-  __attribute__((pure)) OPKILN_PER_ITEM static Axes of(const int64_t *numbers, int64_t ndim, int64_t otherwise) {
-    Axes axes;
+  __attribute__((pure)) OPKILN_PER_ITEM static LastAxes of(const int64_t *numbers, int64_t ndim, int64_t otherwise) {
+    LastAxes axes;
     for (int back = 0; back < most; ++back) axes.from_end[back] = back < ndim ? numbers[ndim - 1 - back] : otherwise;
     return axes;
   }
@@ -38,7 +38,7 @@ class Shaped {
         size_(value.size),
         ndim_(value.ndim),
         shape_(value.shape),
-        sizes_(Axes::of(value.shape, value.ndim, 1)) {}
+        sizes_(LastAxes::of(value.shape, value.ndim, 1)) {}
 
   OPKILN_ANYWHERE T *data() const { return data_; }
   OPKILN_ANYWHERE int64_t size() const { return size_; }
@@ -49,7 +49,7 @@ class Shaped {
 #ifdef __CUDA_ARCH__
   OPKILN_ANYWHERE int64_t axes_after(const char *, int64_t axis) const {
     const int64_t back = axis < 0 ? -1 - axis : ndim_ - 1 - axis;
-    if (back < 0 || back >= ndim_ || back >= Axes::most) __trap();
+    if (back < 0 || back >= ndim_ || back >= LastAxes::most) __trap();
     return back;
   }
   OPKILN_ANYWHERE int64_t size_at(int64_t back) const { return sizes_.at(back); }
@@ -64,7 +64,7 @@ class Shaped {
   T *data_;
   int64_t size_, ndim_;
   const int64_t *shape_;
-  Axes sizes_;
+  LastAxes sizes_;
 };
 
 // Dense and row-major.
@@ -80,7 +80,7 @@ class Array : public Shaped<T> {
   // With fewer indices than axes, the first runs over all the leading ones: x(row, j) suits x[..., d].
   template <class... Indices>
   OPKILN_ANYWHERE T &operator()(Indices... indices) const {
-    static_assert(sizeof...(Indices) <= Axes::most, "an array takes at most 8 indices");
+    static_assert(sizeof...(Indices) <= LastAxes::most, "an array takes at most 8 indices");
     int64_t offset = 0;
     [[maybe_unused]] int back = sizeof...(Indices);
     ((offset = offset * this->sizes_.from_end[--back] + static_cast<int64_t>(indices)), ...);
@@ -100,7 +100,7 @@ class StridedArray : public Shaped<T> {
  public:
   StridedArray() = default;
   explicit StridedArray(const OpkilnValue &value)
-      : Shaped<T>(value), strides_(Axes::of(value.strides, value.strides ? value.ndim : 0, 0)) {
+      : Shaped<T>(value), strides_(LastAxes::of(value.strides, value.strides ? value.ndim : 0, 0)) {
     for (int64_t back = 0, step = 1; !value.strides && back < value.ndim; step *= this->sizes_.from_end[back++])
       strides_.from_end[back] = step;
   }
@@ -111,7 +111,7 @@ class StridedArray : public Shaped<T> {
 
   template <class... Indices>
   OPKILN_ANYWHERE T &operator()(int64_t first, Indices... others) const {
-    static_assert(sizeof...(Indices) < Axes::most, "an array takes at most 8 indices");
+    static_assert(sizeof...(Indices) < LastAxes::most, "an array takes at most 8 indices");
     constexpr int count = sizeof...(Indices);
     int64_t offset = 0;
     [[maybe_unused]] int back = count;
@@ -127,7 +127,7 @@ class StridedArray : public Shaped<T> {
     return offset + index * strides_.at(back);
   }
 
-  Axes strides_;
+  LastAxes strides_;
 };
 
 template <class T>

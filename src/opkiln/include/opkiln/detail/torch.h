@@ -49,7 +49,8 @@ struct Binding {
   const OpkilnKernel *const *kernels;
   const Kind *kinds;  // of each parameter of each kernel
   const Step *steps;
-  // Does in Python what the quick checks could not. Gives the kernel's index, or -1 and a message.
+  // Does in Python what the quick checks could not. It answers in the value after the parameters', with the kernel's
+  // index, or with -1 and a message. What it returns is anything at all if a signal's handler has raised.
   int64_t (*decide)(OpkilnValue *values, const Kind *kinds, int64_t *sizes, char *error);
   void (*call)(const void *binding, uint64_t *stack);
   const Step *item_steps;      // for each index of the lists of arrays
@@ -57,6 +58,7 @@ struct Binding {
   int64_t chosen_output;       // if not -1, the inputs are followed by this one's optional dtype
   int64_t takes_device;        // and then by an optional device
   int32_t byte_dtype, count_dtype;
+  void (*interrupt)();  // has Python raise KeyboardInterrupt as soon as it runs again
 };
 
 // What a call owns for one value: the tensor or string that torch gave, and the tensor made here.
@@ -168,7 +170,7 @@ struct Call {
     if (where.device_type < 0 || where.device_index < 0) where.device_index = kind.device_index;
     if (where.device_type < 0) where.device_type = kind.device_type;
     is_plain &= kind.layout == binding.kinds->layout && kind.device_type == where.device_type &&
-                kind.device_index == where.device_index && !(parameter.flags & OPKILN_STRIDED && value.ndim > 8);
+                kind.device_index == where.device_index;
     return true;
   }
 
@@ -177,11 +179,23 @@ struct Call {
       const Kind *wanted = binding.kinds + kernel * count;
       bool fits = wanted->device_type == where.device_type &&
                   (where.dtype < 0 || where.dtype == wanted[binding.chosen_output].dtype);
-      for (int64_t index = 0; fits && index < total; ++index)
-        fits = !held[index].given || kinds[index].dtype == wanted[held[index].parameter].dtype;
-      if (fits) return kernel;
+      bool is_too_deep = false;
+      for (int64_t index = 0; fits && index < total; ++index) {
+        const int64_t position = held[index].parameter;
+        fits = !held[index].given || kinds[index].dtype == wanted[position].dtype;
+        is_too_deep |= values[index].ndim > 8 && binding.kernels[kernel]->parameters[position].flags & OPKILN_STRIDED;
+      }
+      if (fits) return is_too_deep ? -1 : kernel;
     }
     return -1;
+  }
+
+  OPKILN_PLUMBING int64_t ask_python() {
+    int64_t &answer = values[count].scalar = -2;
+    binding.decide(values, kinds, sizes, error);
+    if (answer != -2) return answer;
+    __builtin_snprintf(error, OPKILN_ERROR_LENGTH, "%s was interrupted.", binding.names[count]);
+    return binding.interrupt(), -1;
   }
 
   OPKILN_PLUMBING bool items_fit() {
@@ -309,7 +323,7 @@ OPKILN_PLUMBING void call(const Binding &binding, uint64_t *stack, const Extras 
     if (chosen >= 0) now.parameters = binding.kernels[chosen]->parameters;
     if (chosen < 0 || (extras.items_fit && !(now.*extras.items_fit)()) || !follow(binding.steps, now.values, -1, sizes) ||
         (extras.nothing_is_shared && !(now.*extras.nothing_is_shared)()))
-      chosen = binding.decide(now.values, now.kinds, sizes, error);
+      chosen = now.ask_python();
     succeeded = chosen >= 0 && now.run(chosen, stack);
   }
 

@@ -53,7 +53,7 @@ struct Frame {
   Attributes attributes;
 };
 
-// The call's one attribute is a plan by jax.py: the number of values, a Source for each, then lists and strings.
+// The call's one attribute is a plan by ffi.py: the number of values, a Source for each, then lists and strings.
 struct Source {
   // a: an argument, r: a result, b: a result that the next one counts, t: a traced scalar among the arguments,
   // w: a word, p: a place in the plan, l: a list of later values, n: None
@@ -82,23 +82,19 @@ OPKILN_PLUMBING bool lend_thread(void *pool, void (*work)(void *), void *context
   return succeeded(frame, frame.api->schedule(&task));
 }
 
-inline namespace OPKILN_DETAIL_DEVICE {
-
-// XLA has an allocator only for GPUs.
 OPKILN_PLUMBING bool allocate(void *erased, OpkilnBlock *block) {
   const Frame &frame = *static_cast<Frame *>(erased);
   NewMemory memory{sizeof memory, nullptr, frame.context, static_cast<size_t>(block->bytes), 16, nullptr};
-  if (device_type == OPKILN_CPU) memory.data = __builtin_malloc(memory.bytes);
-  else if (!succeeded(frame, frame.api->allocate(&memory))) return false;
-  return (block->data = memory.data);
+  return succeeded(frame, frame.api->allocate(&memory)) && (block->data = memory.data);
 }
 
 OPKILN_PLUMBING void release(void *erased, OpkilnBlock *block) {
   const Frame &frame = *static_cast<Frame *>(erased);
   OldMemory memory{sizeof memory, nullptr, frame.context, static_cast<size_t>(block->bytes), block->data};
-  if (device_type == OPKILN_CPU) __builtin_free(memory.data);
-  else succeeded(frame, frame.api->release(&memory));
+  succeeded(frame, frame.api->release(&memory));
 }
+
+inline namespace OPKILN_DETAIL_DEVICE {
 
 OPKILN_PLUMBING int64_t read_scalar(const Buffer &buffer, void *stream) {
   union {
@@ -122,7 +118,7 @@ OPKILN_PLUMBING void *handle(const OpkilnKernel &kernel, void *erased) {
     return nullptr;
   }
   Query stream{sizeof stream, nullptr, frame.context, nullptr};
-  if (void *error = device_type == OPKILN_CPU ? nullptr : frame.api->get_stream(&stream)) return error;
+  if (void *error = device_type == OPKILN_CUDA ? frame.api->get_stream(&stream) : nullptr) return error;
   int64_t *const plan = frame.attributes.items[0]->data;
   auto *const values = static_cast<OpkilnValue *>(__builtin_calloc(static_cast<size_t>(*plan), sizeof(OpkilnValue)));
   for (int64_t index = 0; values && index < *plan; ++index) {
@@ -139,8 +135,8 @@ OPKILN_PLUMBING void *handle(const OpkilnKernel &kernel, void *erased) {
       value.data = buffer[source.index]->data, value.shape = buffer[source.index]->dims;
   }
   char text[OPKILN_ERROR_LENGTH];
-  OpkilnCall call{values, stream.answer, -1, {nullptr, count_threads, lend_thread, &frame, 0},
-                  text,   {allocate, release, &frame}};
+  OpkilnCall call{values, stream.answer, -1, {nullptr, count_threads, lend_thread, &frame, 0}, text, {}};
+  if constexpr (device_type == OPKILN_CUDA) call.allocator = {allocate, release, &frame};
   NewError error{sizeof error, nullptr, values ? text : "opkiln is out of memory.", unknown_error};
   const bool ran = values && kernel.run(&kernel, &call);
   __builtin_free(values);
