@@ -247,3 +247,16 @@ def test_a_portable_operator_gets_a_workspace_a_count_and_a_traced_scalar_on_the
     """
 
     assert project.run(code, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "596.0\n[894.0, 0.0] 299"
+
+
+def test_the_emulator_gives_what_the_device_gives(project):
+    code = """
+        import torch
+        from tests.emulator import checks
+        ops, make = checks.extension().ops, lambda x: torch.tensor(x, device="%s")
+        print([checks.check(ops, name, make) for name in checks.CASES])
+    """
+
+    on_device = project.run(code % "cuda", cwd=REPOSITORY)
+
+    assert on_device == project.run(code % "cpu", cwd=REPOSITORY, OPKILN_EMULATE=1)

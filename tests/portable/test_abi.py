@@ -22,14 +22,14 @@ KINDS = Path(__file__).with_name("portable_kinds.cpp")
 # No offset here may ever change. A new field is added at the end of its line.
 FROZEN = {
     "OpkilnParameter": "role=0 kind=1 bytes=2 flags=3",
-    "OpkilnValue": "data=0 shape=8 ndim=16 size=24 scalar=32 strides=40 count=48 flags=56",
+    "OpkilnValue": "data=0 shape=8 ndim=16 size=24 scalar=32 strides=40 count=48 flags=56 name=64",
     "OpkilnThreads": "split=0 count=8 lend=16 pool=24 limit=32",
     "OpkilnBlock": "bytes=0 data=8 owner=16",
     "OpkilnAllocator": "allocate=0 release=8 context=16",
     "OpkilnCall": "values=0 stream=8 device_index=16 threads=24 error=64 allocator=72",
     "OpkilnKernel": "count=0 parameters=8 run=16 xla_handler=24 body=32 owner=40",
     "OpkilnTorchEntry": "function=0 binding=8",
-    "OpkilnOperator": "rule=0 file=8 line=16 device_type=24 count=32 kernels=40 torch=48 next=80 torch_call=88 numpy_call=96",
+    "OpkilnOperator": "rule=0 file=8 line=16 device_type=24 count=32 kernels=40 torch=48 next=80 torch_call=88 numpy_call=96 names=104",
     "OpkilnLibrary": "size=0 needs=8 parameter_size=16 value_size=24 call_size=32 kernel_size=40 operator_size=48 "
     "torch_binding_size=56 operators=64 numpy_binding_size=72 read_numpy_binding=80",
     "Step": "code=0 parameter=8 first=16 second=24",
@@ -168,7 +168,7 @@ def test_a_library_whose_structures_have_grown_runs_unless_it_needs_more(project
                   'OPKILN_OP("second(x[n]) -> y[<=1]", f);')  # fmt: skip
     ext = project.extension("later", "a.cpp", framework="portable", include_dirs=["later"], cflags=["-O0"])
 
-    assert ext.ops.add._operator.schema.first.layout[1:] == (25, 88, 120, 136, 272)
+    assert ext.ops.add._operator.schema.first.layout[1:] == (25, 96, 120, 136, 272)
     for make in (np.array, torch.tensor, jax.numpy.array):
         x, y, z = (make(np.float32([n])) for n in (1, 2, 3))
         assert [found.item() for found in (*ext.ops.add(x, y, z, 2), ext.ops.second([y, x]))] == [4, 4, 1]

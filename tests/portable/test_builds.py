@@ -337,6 +337,6 @@ def test_jax_has_a_target_for_each_pair_of_kernels_that_an_absent_array_leaves_o
     k = project.extension("absent", ["a.cpp", "a.cu"], framework="portable", cuda_archs="9.0").ops.k
     x = jax.numpy.ones(3)
 
-    programs = [jax.jit(k).trace(*a).lower(lowering_platforms=["cuda"]).as_text() for a in ([x], [x, x])]
+    programs = [jax.jit(k).trace(*a).lower(lowering_platforms=("cuda",)).as_text() for a in ([x], [x, x])]
 
     assert ["float16" in program for program in programs] == [True, False]

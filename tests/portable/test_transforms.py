@@ -397,7 +397,9 @@ def test_a_static_program_of_paddles_may_pass_a_tensor_twice_or_turn_gradients_o
 
 def test_torch_broadcasts_on_a_thread_of_its_own():
     ext.load()
-    code = f"def forked(a, b):\n  return torch.jit.wait(torch.jit.fork(torch.ops.{ext.name}.mul_wide, a, b))"
+    code = (
+        f"def forked(a, b):\n  return torch.jit.wait(torch.jit.fork(torch.ops.{ext.name}.mul_wide, a, b))\n"
+    )
     a, b = torch.rand(4, 5, 3), torch.rand(3)
     ops.mul_wide(a, b)
 

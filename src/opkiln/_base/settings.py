@@ -30,6 +30,9 @@ class Settings(NamedTuple):
     """Holds that many of `jobs` for a compile, where several builds run at once and share them."""
     counts_files: bool = False
     """Whether `jobs` came from MAX_JOBS, which as in torch counts files and not a GPU compiler's threads."""
+    emulate: bool = False
+    debug: bool = False
+    sanitize: bool = False
 
 
 class Variable(NamedTuple):
@@ -55,6 +58,9 @@ def read_settings() -> Settings:
         signing_key=read("OPKILN_SIGNING_KEY"),
         trusted_keys=read("OPKILN_TRUSTED_KEYS"),
         counts_files=not jobs and bool(_max_jobs()),
+        emulate=read("OPKILN_EMULATE"),
+        debug=read("OPKILN_DEBUG"),
+        sanitize=read("OPKILN_SANITIZE"),
     )
 
 
@@ -152,6 +158,21 @@ VARIABLES = {
         True,
         "`1`",
         "`0`: compile each source whole, with one plain command and no precompiled header.",
+    ),
+    "OPKILN_EMULATE": Variable(
+        _SWITCH, False, "`0`", "`1`: [run CUDA sources on the CPU](debugging.md#cuda-without-a-gpu)."
+    ),
+    "OPKILN_DEBUG": Variable(
+        _SWITCH,
+        False,
+        "`0`",
+        "`1`: build with debug information and [checks](debugging.md#checks-while-it-runs).",
+    ),
+    "OPKILN_SANITIZE": Variable(
+        _SWITCH,
+        False,
+        "`0`",
+        "`1`: build with [sanitizers](debugging.md#sanitizers). `opkiln run --sanitize` sets it.",
     ),
     "OPKILN_LAUNCHER": Variable(
         _WORDS,

@@ -71,7 +71,9 @@ class BuildContext:
             for language in target.commands
             if language != "cuda"
         }
-        if self.toolkit:
+        if target.emulates:
+            self.compilers["cuda"] = self._probe("c++", self.flags["cuda"])
+        elif self.toolkit:
             self.compilers["cuda"] = self.toolkit.compiler(
                 self.compilers["c++"],
                 self.flags["cuda"],
@@ -132,7 +134,7 @@ class BuildContext:
             self.store,
             self.is_own,
             verdicts,
-            has_cuda=bool(self.toolkit),
+            has_cuda=self.target.with_gpu,
         )
 
     def programs_as_inputs(self, drivers: Mapping[str, str], tools: Mapping[str, str]) -> Inputs:

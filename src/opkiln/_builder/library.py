@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from opkiln import _emulator
 from opkiln._base import log
 from opkiln._base.errors import BuildError
 from opkiln._builder import record
@@ -123,6 +124,7 @@ def _from_sources(context: BuildContext, shortcuts: Shortcuts, progress: Progres
         *(f"{context.keep_texts({name: code})}/{name}" for name, code in texts.items()),
     ]
     units = [Unit(source, request.language(source)) for source in sources]
+    units += [Unit(_emulator.RUNTIME_SOURCE, "c++")] * target.emulates
     compiled = Batch(context, shortcuts, units, progress).compile()
     progress.activity = f"building {request.name}: linking"
     try:

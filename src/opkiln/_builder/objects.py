@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from opkiln import _emulator
 from opkiln._base import log
 from opkiln._builder import depfile, plan
 from opkiln._builder.context import BuildContext
@@ -150,7 +151,14 @@ def _unlisted(scanned: Sequence[str], headers: Collection[str]) -> list[str]:
 
 def _compile(context: BuildContext, shortcuts: Shortcuts, task: Task, share: Share) -> Product:
     compiler, unit = context.compilers[task.language], Unit(task.source, task.language)
-    product = None if unit.assembly else shortcuts.compile(task)
+    if task.language == "cuda" and context.target.emulates:
+        from opkiln._builder.emulation import compile_emulated
+
+        product: Product | None = compile_emulated(context, task)
+    else:
+        product = (
+            None if unit.assembly or unit.source == _emulator.RUNTIME_SOURCE else shortcuts.compile(task)
+        )
     if product is None:
         product = _run_compiler(context, task, share)
         if not product.outcome.status:
@@ -176,6 +184,8 @@ def _command(context: BuildContext, unit: Unit, own: Sequence[str]) -> list[str]
     """Returns the compiler with its flags."""
     compiler = context.compilers[unit.language]
     folders = {**plan.shown_folders(context.target), context.store.path("texts"): "inline"}
+    if context.target.debugs or context.target.sanitizes:
+        folders = {}
     host = [*plan.family_flags(compiler.host_family, unit.language), *plan.prefix_maps(folders)]
     if unit.language == "cuda" and context.toolkit:
         last = context.toolkit.reproducible_flags(compiler, context.name_of(unit.source))
@@ -216,6 +226,8 @@ def _run_compiler(context: BuildContext, task: Task, share: Share) -> Product:
 
 
 def _flags(context: BuildContext, unit: Unit) -> list[str]:
+    if unit.source == _emulator.RUNTIME_SOURCE:
+        return _emulator.runtime_flags(plan.testing_flags(context.target), context.target.debugs)
     given = context.flags[unit.language]
     # The public headers are not assembly.
     return flags.without_forced(given, context.target.public_headers) if unit.assembly else given

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from opkiln import _platform
+from opkiln import _emulator, _platform
 from opkiln._cache.path_map import is_within
 from opkiln._gpu.protocols import Toolkit
 from opkiln._platform import python
@@ -23,6 +23,13 @@ _ALSO_FOR_LINKING = (
     "-fopenmp", "-pthread", "-fsanitize", "-fno-sanitize", "-flto", "--coverage", "-fprofile-arcs",
     "-fprofile-generate", "-fprofile-instr-generate", "-stdlib=", "--sysroot=", "--gcc-toolchain=",
 )  # fmt: skip
+# The check of vptr needs type information that the frameworks do not export.
+_SANITIZERS = (
+    "-fsanitize=address",
+    "-fsanitize=undefined",
+    "-fno-sanitize=vptr",
+    "-fno-sanitize-recover=all",
+)
 
 
 class Plan:
@@ -70,11 +77,17 @@ class Plan:
         host = ["-fPIC", *(["-fopenmp"] if request.openmp else [])]
         host += ["-fvisibility=hidden"] if target.public_headers else []
         level = [f"-march={target.cpu_level}"] if target.cpu_level else []
+        last = [*level, *testing_flags(target)]
         preprocessor = target.flag_variables["CPPFLAGS"]
+        if target.emulates:
+            includes += _emulator.host_flags()
+        if language == "cuda" and target.emulates:
+            own = _emulator.gpu_source_flags(request.cudaflags)
+            return [*host, *includes, *preprocessor, *_defines(target), *own, *last]
         if language == "cuda" and self._toolkit:
             understood = split_options(preprocessor, ("-D", "-U", "-I", "-isystem"))
             includes += [word for option, value in understood if option for word in (option, value)]
-            return self._toolkit.own_flags(_defines(target), includes, [*host, *level], self._generated)
+            return self._toolkit.own_flags(_defines(target), includes, [*host, *last], self._generated)
         if self._toolkit:
             includes += as_system(self._toolkit.include_dirs)
         variables = [*preprocessor, *target.flag_variables["CFLAGS" if language == "c" else "CXXFLAGS"]]
@@ -85,7 +98,7 @@ class Plan:
             *_defines(target),
             *request.cflags,
             *(request.cxxflags if language != "c" else ()),
-            *level,
+            *last,
         ]
 
     def library_dirs(self) -> list[str]:
@@ -118,7 +131,8 @@ class Plan:
         if target.dependencies:  # named even if no symbol is found there, so that a diagnosis looks there
             paths = [dependency.library.path for dependency in target.dependencies]
             flags += _platform.linker().linked(paths, always=True)
-        return [*flags, *(f"-l{name}" for name in request.libraries), *request.style.last_ldflags]
+        libraries = _emulator.libraries(request.libraries) if target.emulates else request.libraries
+        return [*flags, *(f"-l{name}" for name in libraries), *request.style.last_ldflags]
 
     def _run_path(self, folder: str) -> str | None:
         request = self._request
@@ -148,8 +162,17 @@ def generated_headers(target: Target, toolkit: Toolkit | None) -> dict[str, str]
 
 
 def _defines(target: Target) -> list[str]:
-    defines = [*([("OPKILN_WITH_CUDA", None)] if target.gpu else []), *target.request.defines]
+    own = {"OPKILN_WITH_CUDA": target.with_gpu, "OPKILN_DEBUG": target.debugs}
+    defines = [*((name, None) for name, is_set in own.items() if is_set), *target.request.defines]
     return [f"-D{name}" if value is None else f"-D{name}={value}" for name, value in defines]
+
+
+def testing_flags(target: Target) -> list[str]:
+    """Returns the host compiler's flags for OPKILN_DEBUG and OPKILN_SANITIZE."""
+    return [
+        *(["-g", "-fno-omit-frame-pointer", "-Og"] if target.debugs or target.sanitizes else []),
+        *(_SANITIZERS if target.sanitizes else []),
+    ]
 
 
 def fixed_include_dirs(target: Target) -> list[str]:

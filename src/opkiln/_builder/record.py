@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from opkiln import _gpu, _platform
-from opkiln._formats import RECORD_FORMAT, Record, version_numbers
+from opkiln._formats import EMULATOR_FACT, EMULATOR_SYMBOL, RECORD_FORMAT, Record, version_numbers
 from opkiln._frameworks import Framework
 from opkiln._frameworks.binary import Binary
 from opkiln._platform.binary import BinaryError
@@ -36,12 +36,13 @@ def describe(
             static += unit.static_symbols()
     glibc = _newest(imports, "GLIBC_")
     uses_python = any(not symbol.defined and symbol.name.startswith(("Py", "_Py")) for symbol in dynamic)
+    is_emulated = any(symbol.defined and symbol.name == EMULATOR_SYMBOL for symbol in dynamic)
     return {
         "format": RECORD_FORMAT,
         "name": name,
         "file": os.path.basename(path),
         "framework": framework.name,
-        "facts": dict(framework.facts),
+        "facts": dict(framework.facts) | ({EMULATOR_FACT: "1"} if is_emulated else {}),
         "machine": machine,
         "python": _platform.python_abi() if uses_python else None,
         "glibc": glibc[0].removeprefix("GLIBC_") if glibc else None,

@@ -18,14 +18,24 @@ _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 def add_to(commands: Commands) -> None:
     summary = "run a Python program, and its child processes, with opkiln in place of torch's loader"
-    usage = "opkiln run SCRIPT [ARGS]\n       opkiln run -m MODULE [ARGS]"
+    usage = "opkiln run [--sanitize] SCRIPT [ARGS]\n       opkiln run [--sanitize] -m MODULE [ARGS]"
     parser = commands.add_parser("run", help=summary, description=summary, usage=usage)
+    parser.add_argument(
+        "--sanitize", action="store_true", help="build with AddressSanitizer and UBSan, and run under them"
+    )
     parser.add_argument(
         "script", metavar="SCRIPT", help="a Python file, or a command on the PATH such as torchrun"
     )
 
 
 def run(words: Sequence[str]) -> int:
+    environment = dict(os.environ)
+    if words[0] == "--sanitize":
+        from opkiln._toolchain import sanitizers
+
+        if not (words := words[1:]):
+            raise DeclarationError("`opkiln run --sanitize` needs a script, or -m and a module.")
+        environment |= sanitizers.environment()
     argv = [sys.executable, *words]
     if not words[0].startswith("-") and not os.path.exists(words[0]):
         if not (program := find_program(words[0])):
@@ -33,4 +43,4 @@ def run(words: Sequence[str]) -> int:
         argv = [program, *words[1:]]
     search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     # The program takes this process's place, so signals and the exit status need no forwarding.
-    os.execve(argv[0], argv, os.environ | {"PYTHONPATH": search_path})
+    os.execve(argv[0], argv, environment | {"PYTHONPATH": search_path})

@@ -19,7 +19,7 @@ ERROR_LENGTH = 1024
 IN, IN_OUT, SCALAR, OUT, SAVED, SCRATCH = "imsokw"
 STRIDED, OPTIONAL, LIST = 1, 2, 4
 ABSENT, BOUNDED, COPY, BROADCAST = 1, 2, 4, 8
-DEVICES = {1: "cpu", 2: "cuda"}
+DEVICES = {1: "cpu", 2: "cuda", 12: "emulator"}
 
 _KINDS = {b"i": "int", b"u": "uint", b"f": "float", b"B": "bfloat", b"c": "complex"}
 _SIZELESS_KINDS = {b"b": "bool", b"s": "string", b"4": "float8_e4m3fn", b"5": "float8_e5m2"}
@@ -35,6 +35,7 @@ class Value(ctypes.Structure):
         ("strides", POINTER(c_int64)),
         ("count", c_void_p),
         ("flags", c_uint64),
+        ("name", c_char_p),
     )
 
 
@@ -90,6 +91,7 @@ class _Operator(ctypes.Structure):
         ("next", c_void_p),
         ("torch_call", c_void_p),
         ("numpy_call", c_void_p),
+        ("names", POINTER(c_char_p)),
     )
 
 
@@ -131,7 +133,9 @@ class Kernel:
     """One C++ function."""
 
     def __init__(self, address: int, device: str, place: str, layout: Layout) -> None:
-        self.address, self.device, self.place, self._layout = address, device, place, layout
+        self.address, self.place, self._layout = address, place, layout
+        self.is_emulated = device == "emulator"
+        self.device = "cpu" if self.is_emulated else device
         described = _Kernel.from_address(address)
         listed = (sized(_Parameter, layout.parameter) * described.count).from_address(described.parameters)
         self.roles = "".join(parameter.role.decode() for parameter in listed)
@@ -158,6 +162,16 @@ class Registration(NamedTuple):
     torch_entries: Sequence[TorchEntry]
     torch_call: int | None
     numpy_call: int | None
+    address: int = 0
+
+    def name_parameters(self, names: Sequence[str]) -> None:
+        """Tells the library what its messages are to call them."""
+        if self.address:
+            _kept.append(listed := (c_char_p * len(names))(*(name.encode() for name in names)))
+            _Operator.from_address(self.address).names = listed
+
+
+_kept: list[object] = []
 
 
 def registrations(entry: Any, version: int) -> Iterator[Registration]:
@@ -177,7 +191,11 @@ def registrations(entry: Any, version: int) -> Iterator[Registration]:
         # The first ABI said only whether the device is a GPU. One that opkiln does not know gets no arrays.
         if device := DEVICES.get(found.device_type + (version == 1)):
             kernels = [Kernel(kernel, device, place, layout) for kernel in found.kernels[: found.count]]
-            calls = (found.torch_call, found.numpy_call) if version > 1 else (None, None)
+            calls = (
+                (found.torch_call, found.numpy_call, ctypes.addressof(found))
+                if version > 1
+                else (None, None, 0)
+            )
             yield Registration(
                 found.rule.decode(errors="replace"), place, kernels, layout, found.torch, *calls
             )

@@ -29,6 +29,9 @@ class Schema:
         arguments = [*rule.inputs, *(output for output in rule.outputs if output.name not in changed)]
         for kernel in kernels:
             check_signature(arguments, len(rule.inputs), kernel, kernels[0])
+        kernels = _emulated_first(kernels, len(rule.inputs))
+        for found in registrations:
+            found.name_parameters([argument.name for argument in arguments])
         self.parameters = [Parameter(rule.name, *pair, kernels) for pair in enumerate(arguments)]
         self.inputs = self.parameters[: len(rule.inputs)]
         self.outputs = self.parameters[len(rule.inputs) :]
@@ -192,6 +195,20 @@ def read_schemas(registrations: Sequence[abi.Registration]) -> dict[str, Schema]
             except RuleError as error:
                 raise pointing_at(found, error) from None
     return schemas
+
+
+def _emulated_first(kernels: Sequence[abi.Kernel], inputs: int) -> list[abi.Kernel]:
+    """Leaves out each of the CPU's kernels that an emulated one stands in for."""
+
+    def taken(kernel: abi.Kernel) -> list[str]:
+        return [
+            dtype
+            for dtype, role in zip(kernel.dtypes[:inputs], kernel.roles, strict=False)
+            if role != abi.SCALAR
+        ]
+
+    emulated = [kernel for kernel in kernels if kernel.is_emulated]
+    return [*emulated, *(kernel for kernel in kernels if taken(kernel) not in map(taken, emulated))]
 
 
 def pointing_at(found: abi.Registration, error: RuleError) -> LoadError:

@@ -61,7 +61,8 @@ def _resolve_one(
 
 
 def _at_hand(target: Target, use: bool) -> Library | None:
-    if target.request.package:
+    is_for_testing = target.emulates or ((target.debugs or target.sanitizes) and target.can_compile())
+    if target.request.package and not is_for_testing:
         from opkiln._resolve.prebuilt import shipped
 
         if library := shipped(target):  # 1. prebuilt in the package

@@ -28,7 +28,7 @@ def build_once(
     library, current, torn_by = _in_one_process(target, force, produce)
     for _ in range(_MOST_BUILDS - 1):
         if not current:  # a file was edited meanwhile
-            target = Target(target.request, target.settings, target.dependencies, bool(target.gpu))
+            target = Target(target.request, target.settings, target.dependencies, target.with_gpu)
             library, current, torn_by = _in_one_process(target, False, produce)
     if torn_by:
         raise BuildError(

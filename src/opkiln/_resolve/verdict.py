@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opkiln import _gpu, _platform
 from opkiln._base.namedtuple import NamedTuple
-from opkiln._formats import Library, Record, version_numbers
+from opkiln._formats import EMULATOR_FACT, Library, Record, version_numbers
 from opkiln._target import Target
 
 if TYPE_CHECKING:
@@ -102,6 +102,8 @@ def best(libraries: Sequence[Library]) -> Library | None:
 def _against_host(record: Record, need: Need, host: Host) -> list[str]:
     if record["machine"] != host.machine:
         return [f"built for {record['machine']}, but this machine is {host.machine}"]
+    if EMULATOR_FACT in record["facts"] and EMULATOR_FACT not in host.facts:
+        return ["built with OPKILN_EMULATE=1, so it has no code for a GPU. Build it again without that"]
     reasons = [
         f"built for {name} {built.lstrip('>=')}, but {host.facts.get(name, 'none').lstrip('>=')} is installed"
         for name, built in record["facts"].items()
@@ -118,7 +120,9 @@ def _against_host(record: Record, need: Need, host: Host) -> list[str]:
     if not reasons and record["libstdcxx"] and not host.has_cxx_runtime:
         reasons.append(f"needs {record['libstdcxx'][0]}, which this machine's libstdc++ lacks")
     return reasons + [
-        f"needs {name} to be loaded before all else. Start Python with LD_PRELOAD={name}"
+        f"needs {name} to be loaded before all else. Start the program with `opkiln run --sanitize`"
+        if "asan" in name and "hwasan" not in name
+        else f"needs {name} to be loaded before all else. Start Python with LD_PRELOAD={name}"
         for name in record["preloads"]
         if need.checks_preloads and name not in host.preloaded
     ]

@@ -14,7 +14,7 @@ from opkiln._base.errors import DeclarationError, UnavailableError
 from opkiln._base.namedtuple import NamedTuple
 from opkiln._base.settings import Settings, read_words
 from opkiln._cache.path_map import PathMap, is_within_any
-from opkiln._formats import Library
+from opkiln._formats import EMULATOR_FACT, Library
 from opkiln._frameworks import Framework
 from opkiln._spec.request import LANGUAGES, Request
 from opkiln._target import key
@@ -23,6 +23,7 @@ from opkiln._toolchain import commands, flags
 if TYPE_CHECKING:
     from opkiln._gpu.protocols import Selection
 
+_EMULATED_FRAMEWORKS = ("portable", "ctypes")
 _SYSTEM_FOLDERS = ("/usr", "/usr/local")
 _SYSTEM_SEARCH = ("/usr/include", "/usr/local/include", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib")
 
@@ -58,7 +59,15 @@ class Target:
                 f"extension {request.name!r} has only CUDA sources, and CUDA is off or not to be had. "
                 "Set cuda='required' to learn why."
             )
-        with_gpu = with_gpu or "cuda" in languages
+        self.with_gpu = with_gpu or "cuda" in languages
+        # What is shipped is never built for testing.
+        is_for_here = not request.audience.wheel
+        self.debugs, self.sanitizes = settings.debug and is_for_here, settings.sanitize and is_for_here
+        self.emulates = (
+            settings.emulate and is_for_here and self.with_gpu and not request.cmake
+        ) and request.framework in _EMULATED_FRAMEWORKS
+        if self.emulates:
+            self.framework.facts = {**self.framework.facts, EMULATOR_FACT: "1"}
         self.public_headers = find_public_headers(request)
         offered = (folder for dependency in dependencies for folder in _interface_dirs(dependency.request))
         self.include_dirs = list(
@@ -71,12 +80,15 @@ class Target:
             self.cpu_level = best_level(request)
 
         # Frameworks, and objects among the flags, may need the C++ runtime.
-        is_plain_c = languages == {"c"} and not (self.framework.folder or with_gpu)
+        is_plain_c = languages == {"c"} and not (self.framework.folder or self.with_gpu)
         self.link_language = "c" if is_plain_c else "c++"
         needed = {*languages, self.link_language, *(commands.VARIABLES if request.cmake else ())} - {"cuda"}
         self.commands = {language: commands.command_for(language) for language in sorted(needed)}
-        self.gpu: Selection | None = _gpu.vendor().select(request, self.framework) if with_gpu else None
-        if self.gpu:
+        self.gpu: Selection | None = None
+        if self.emulates:
+            self.commands["cuda"] = self.commands["c++"]
+        elif self.with_gpu:
+            self.gpu = _gpu.vendor().select(request, self.framework)
             self.commands["cuda"] = self.gpu.command
         self.flag_variables = {variable: read_words(variable) for variable in commands.FLAG_VARIABLES}
         self._require_distinct_flags()

@@ -95,7 +95,20 @@ def describe_environment(target: Target) -> dict[str, object]:
         ],
         **{name: list(map(to_placeholder, listed)) for name, listed in target.search_variables.items()},
         **{name: os.environ[name] for name in commands.OTHER_VARIABLES if name in os.environ},
+        **_describe_testing(target),
     }
+
+
+def _describe_testing(target: Target) -> dict[str, object]:
+    # Debug information names the sources' real folders.
+    folders = [target.paths.folders] * (target.debugs or target.sanitizes)
+    found = {"OPKILN_DEBUG": target.debugs and folders, "OPKILN_SANITIZE": target.sanitizes and folders}
+    described: dict[str, object] = {name: value for name, value in found.items() if value}
+    if target.emulates:
+        from opkiln import _emulator
+
+        described["OPKILN_EMULATE"] = _emulator.identity()
+    return described
 
 
 def _describe_cmake(target: Target) -> dict[str, object]:

@@ -84,6 +84,10 @@ def child_environment(cwd: str, scratch: str) -> dict[str, str]:
         "OPKILN_SIGNING_KEY",
     ):
         environment.pop(variable, None)
+    if "asan" in environment.get(
+        "LD_PRELOAD", ""
+    ):  # it is for the program, and would slow or break a compiler
+        del environment["LD_PRELOAD"]
     # sccache starts a server that outlives the build and its scratch folder.
     if not any(
         "sccache" in os.environ.get(name, "") for name in ("OPKILN_LAUNCHER", "CUDACXX", *VARIABLES.values())

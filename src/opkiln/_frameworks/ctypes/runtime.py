@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
+from typing import Any
 
 from opkiln import _platform
-from opkiln._base.errors import LoadError
-from opkiln._formats import Library
+from opkiln._base.errors import LoadError, OpkilnError
+from opkiln._formats import EMULATOR_FACT, EMULATOR_SYMBOL, Library
 from opkiln._frameworks import LoadContext, Opened
 
 
@@ -23,8 +25,25 @@ def open_library(library: Library, context: LoadContext) -> Opened:
             "If it registers operators with a framework, declare that framework."
         )
     hint = 'A function must not be static or hidden, and in C++ it must be extern "C".'
+    opened = _platform.loader().open_library(library.path)
+    names = [name for name in library.record["contents"]["functions"] if name != EMULATOR_SYMBOL]
+    is_emulated = EMULATOR_FACT in library.record["facts"]
     return Opened(
-        library.record["contents"]["functions"],
-        _platform.loader().open_library(library.path).__getitem__,
-        hint,
+        names, functools.partial(_raising_faults, opened) if is_emulated else opened.__getitem__, hint
     )
+
+
+def _raising_faults(library: Any, name: str) -> Any:
+    """Returns a function of an emulated library, which raises what has gone wrong in its kernels."""
+    import ctypes
+
+    function, take_fault = library[name], library[EMULATOR_SYMBOL]
+    take_fault.restype = ctypes.c_char_p
+
+    def check(result: Any, called: Any, arguments: Any) -> Any:
+        if fault := take_fault():
+            raise OpkilnError(f"{name}: {fault.decode(errors='replace')}")
+        return result
+
+    function.errcheck = check
+    return function

@@ -28,17 +28,17 @@ struct CUstream_st;
 namespace opkiln {
 
 // The framework's current CUDA stream. Launch on it, and do not wait for it.
-inline CUstream_st *stream() { return static_cast<CUstream_st *>(detail::own_call("opkiln::stream()").stream); }
+inline CUstream_st* stream() { return static_cast<CUstream_st*>(detail::own_call("opkiln::stream()").stream); }
 
 // Calls `work(first, last)` on parts of [begin, end), on as many threads as the framework allows.
 // A range of at most `grain` is not split. An exception in one part is raised once all have ended.
 template <class Work>
-void parallel_for(int64_t begin, int64_t end, int64_t grain, const Work &work) {
+void parallel_for(int64_t begin, int64_t end, int64_t grain, const Work& work) {
   const auto part = [&](int64_t first, int64_t last) { work(first, last); };
-  const OpkilnPart run = [](int64_t first, int64_t last, void *erased) {
-    (*static_cast<decltype(part) *>(erased))(first, last);
+  const OpkilnPart run = [](int64_t first, int64_t last, void* erased) {
+    (*static_cast<decltype(part)*>(erased))(first, last);
   };
-  detail::run_in_parts(begin, end, grain < 1 ? 1 : grain, run, const_cast<void *>(static_cast<const void *>(&part)));
+  detail::run_in_parts(begin, end, grain < 1 ? 1 : grain, run, const_cast<void*>(static_cast<const void*>(&part)));
 }
 
 inline namespace OPKILN_DETAIL_DEVICE {
@@ -54,16 +54,17 @@ class Workspace {
       if (is_on_gpu) allocator_.allocate(allocator_.context, &block_);
       else block_.data = __builtin_malloc(static_cast<size_t>(block_.bytes));
     }
-    if (size && !block_.data) detail::fail("cannot allocate a workspace of %lld elements", static_cast<long long>(size));
+    if (size && !block_.data)
+      detail::fail("cannot allocate a workspace of %lld elements", static_cast<long long>(size));
   }
-  Workspace(const Workspace &) = delete;
-  Workspace &operator=(const Workspace &) = delete;
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
   ~Workspace() {
     if (!is_on_gpu) __builtin_free(block_.data);
     else if (size_) allocator_.release(allocator_.context, &block_);
   }
 
-  T *data() const { return static_cast<T *>(block_.data); }
+  T* data() const { return static_cast<T*>(block_.data); }
   int64_t size() const { return size_; }
 
  private:

@@ -21,7 +21,7 @@
 
 // The entries are in every library, and optimising them would double a small build to save a tenth of a microsecond
 // a call. What runs for each item of a list is optimised a little.
-#if defined(__clang__) || defined(__CUDACC__) || !defined(__OPTIMIZE__)
+#if defined(__clang__) || defined(__CUDACC__) || !defined(__OPTIMIZE__) || defined(OPKILN_DEBUG)
 #define OPKILN_PLUMBING __attribute__((noinline)) inline
 #define OPKILN_PER_ITEM OPKILN_PLUMBING
 #else
@@ -29,7 +29,9 @@
 #define OPKILN_PER_ITEM __attribute__((noinline, optimize("O1"))) inline
 #endif
 
-#ifdef __CUDA_ARCH__
+// Emulated device code is host code, which may throw.
+#if defined(__CUDA_ARCH__) && !defined(OPKILN_EMULATED)
+#define OPKILN_DETAIL_ON_GPU
 #define OPKILN_DETAIL_HOST_APART
 #else
 #define OPKILN_DETAIL_HOST_APART __attribute__((pure, noinline))
@@ -40,10 +42,10 @@ namespace OPKILN_DETAIL {
 
 struct Error : std::exception {
   char text[OPKILN_ERROR_LENGTH];
-  const char *what() const noexcept override { return text; }
+  const char* what() const noexcept override { return text; }
 };
 
-[[noreturn]] __attribute__((format(printf, 1, 2))) OPKILN_PLUMBING void fail(const char *format, ...) {
+[[noreturn]] __attribute__((format(printf, 1, 2))) OPKILN_PLUMBING void fail(const char* format, ...) {
   Error error;
   va_list arguments;
   va_start(arguments, format);
@@ -53,12 +55,12 @@ struct Error : std::exception {
 }
 
 // Only inside a catch block. The text lives as long as the exception.
-OPKILN_PLUMBING const char *what_was_thrown() {
+OPKILN_PLUMBING const char* what_was_thrown() {
   try {
     throw;
-  } catch (const std::exception &error) {
+  } catch (const std::exception& error) {
     return error.what();
-  } catch (const char *text) {
+  } catch (const char* text) {
     return text;
   } catch (...) {
     return "it threw a C++ exception that is no std::exception";
@@ -66,10 +68,10 @@ OPKILN_PLUMBING const char *what_was_thrown() {
 }
 
 template <class Piece>
-void append(char (&text)[OPKILN_ERROR_LENGTH / 2], const Piece &piece) {
+void append(char (&text)[OPKILN_ERROR_LENGTH / 2], const Piece& piece) {
   const size_t used = __builtin_strlen(text), left = sizeof text - used;
-  if constexpr (std::is_convertible_v<Piece, const char *>) {
-    __builtin_snprintf(text + used, left, "%s", static_cast<const char *>(piece));
+  if constexpr (std::is_convertible_v<Piece, const char*>) {
+    __builtin_snprintf(text + used, left, "%s", static_cast<const char*>(piece));
   } else if constexpr (std::is_same_v<Piece, char>) {
     __builtin_snprintf(text + used, left, "%c", piece);
   } else if constexpr (std::is_unsigned_v<Piece>) {
@@ -84,7 +86,7 @@ void append(char (&text)[OPKILN_ERROR_LENGTH / 2], const Piece &piece) {
 }
 
 template <class... Pieces>
-[[noreturn]] __attribute__((cold, noinline)) void fail_check(const char *condition, const char *file, int line,
+[[noreturn]] __attribute__((cold, noinline)) void fail_check(const char* condition, const char* file, int line,
                                                              Pieces... pieces) {
   char text[OPKILN_ERROR_LENGTH / 2] = "";
   (append(text, pieces), ...);

@@ -57,10 +57,10 @@ struct Float {
   Float() = default;
   OPKILN_ANYWHERE Float(float value) : bits(static_cast<Bits>(Format::narrow(same_bits<uint32_t>(value)))) {}
   OPKILN_ANYWHERE operator float() const { return same_bits<float>(Format::widen(bits)); }
-  OPKILN_ANYWHERE Float &operator+=(float other) { return *this = *this + other; }
-  OPKILN_ANYWHERE Float &operator-=(float other) { return *this = *this - other; }
-  OPKILN_ANYWHERE Float &operator*=(float other) { return *this = *this * other; }
-  OPKILN_ANYWHERE Float &operator/=(float other) { return *this = *this / other; }
+  OPKILN_ANYWHERE Float& operator+=(float other) { return *this = *this + other; }
+  OPKILN_ANYWHERE Float& operator-=(float other) { return *this = *this - other; }
+  OPKILN_ANYWHERE Float& operator*=(float other) { return *this = *this * other; }
+  OPKILN_ANYWHERE Float& operator/=(float other) { return *this = *this / other; }
 };
 
 }  // namespace floats

@@ -9,14 +9,14 @@ namespace OPKILN_DETAIL {
 // The memory of an array that is not empty, and has no negative stride.
 struct Span {
   uintptr_t start, end;
-  const OpkilnValue *value;
+  const OpkilnValue* value;
   int64_t element;  // in bytes
   bool is_changed;
-  const Span *next_changed;
+  const Span* next_changed;
 };
 
 // Gives false for an array that is empty.
-OPKILN_PER_ITEM bool measure(const OpkilnValue &value, OpkilnParameter parameter, Span *span) {
+OPKILN_PER_ITEM bool measure(const OpkilnValue& value, OpkilnParameter parameter, Span* span) {
   int64_t size = 1, last = 0;
   for (int64_t axis = 0; axis < value.ndim; size *= value.shape[axis++])
     last += value.strides ? (value.shape[axis] - 1) * value.strides[axis] : 0;
@@ -27,7 +27,7 @@ OPKILN_PER_ITEM bool measure(const OpkilnValue &value, OpkilnParameter parameter
 }
 
 // Whether each axis steps past all that the shorter steps reach. `shift` is the stride of one more axis, of two.
-OPKILN_PER_ITEM bool axes_nest(const OpkilnValue &value, int64_t shift) {
+OPKILN_PER_ITEM bool axes_nest(const OpkilnValue& value, int64_t shift) {
   const int64_t ndim = value.ndim + (shift >= 0);
   for (int64_t axis = 0; axis < ndim; ++axis) {
     if (axis < value.ndim && value.shape[axis] == 1) continue;
@@ -43,7 +43,7 @@ OPKILN_PER_ITEM bool axes_nest(const OpkilnValue &value, int64_t shift) {
 }
 
 // Whether two views only interleave, as the keys and the values of one cache do.
-OPKILN_PER_ITEM bool interleave(const Span &lower, const Span &higher) {
+OPKILN_PER_ITEM bool interleave(const Span& lower, const Span& higher) {
   const OpkilnValue &one = *lower.value, &other = *higher.value;
   const int64_t distance = static_cast<int64_t>(higher.start - lower.start);
   bool alike = one.strides && other.strides && one.ndim == other.ndim && lower.element == higher.element;
@@ -53,15 +53,16 @@ OPKILN_PER_ITEM bool interleave(const Span &lower, const Span &higher) {
 }
 
 // A merge sort, since qsort's calls would take longer than all else that is done for a long list.
-OPKILN_PER_ITEM Span **sorted_by_start(Span **spans, Span **spare, int64_t count) {
+OPKILN_PER_ITEM Span** sorted_by_start(Span** spans, Span** spare, int64_t count) {
   for (int64_t width = 1; width < count; width *= 2) {
     for (int64_t first = 0; first < count; first += 2 * width) {
       const int64_t middle = first + width < count ? first + width : count;
       const int64_t last = middle + width < count ? middle + width : count;
       for (int64_t left = first, right = middle, out = first; out < last; ++out)
-        spare[out] = spans[right == last || (left < middle && spans[left]->start <= spans[right]->start) ? left++ : right++];
+        spare[out] =
+            spans[right == last || (left < middle && spans[left]->start <= spans[right]->start) ? left++ : right++];
     }
-    Span **const merged = spare;
+    Span** const merged = spare;
     spare = spans;
     spans = merged;
   }
@@ -69,12 +70,12 @@ OPKILN_PER_ITEM Span **sorted_by_start(Span **spans, Span **spare, int64_t count
 }
 
 // `order` has room for twice `count`.
-OPKILN_PER_ITEM bool are_separate(Span *spans, Span **order, int64_t count) {
+OPKILN_PER_ITEM bool are_separate(Span* spans, Span** order, int64_t count) {
   for (int64_t index = 0; index < count; ++index) order[index] = spans + index;
   order = sorted_by_start(order, order + count, count);
-  const Span *next_changed = nullptr;
+  const Span* next_changed = nullptr;
   for (int64_t index = count - 1; index >= 0; --index) {
-    Span &span = *order[index];
+    Span& span = *order[index];
     span.next_changed = next_changed;
     if (span.is_changed) {
       if (span.value->strides && !axes_nest(*span.value, -1)) return false;
@@ -83,7 +84,7 @@ OPKILN_PER_ITEM bool are_separate(Span *spans, Span **order, int64_t count) {
       next_changed = &span;
       continue;
     }
-    for (const Span *later = span.next_changed; later && later->start < span.end; later = later->next_changed)
+    for (const Span* later = span.next_changed; later && later->start < span.end; later = later->next_changed)
       if (!interleave(span, *later)) return false;
   }
   return true;

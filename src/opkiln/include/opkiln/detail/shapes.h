@@ -12,12 +12,12 @@ struct Step {
 };
 
 // `sizes` has room for OPKILN_MOST_SIZES, and keeps the outputs' shapes. A list of arrays stands for its `item`.
-OPKILN_PLUMBING bool follow(const Step *step, OpkilnValue *values, int64_t item, int64_t *sizes) {
+OPKILN_PLUMBING bool follow(const Step* step, OpkilnValue* values, int64_t item, int64_t* sizes) {
   int64_t *top = sizes, *const limit = sizes + OPKILN_MOST_SIZES;
   for (;; ++step) {
-    OpkilnValue *value = values + step->parameter;
+    OpkilnValue* value = values + step->parameter;
     const int64_t code = step->code, first = step->first, second = step->second;
-    if (value->ndim < 0 && item >= 0) value = static_cast<OpkilnValue *>(value->data) + item;
+    if (value->ndim < 0 && item >= 0) value = static_cast<OpkilnValue*>(value->data) + item;
     const int64_t ndim = value->ndim;
     const bool is_absent = value->flags & OPKILN_ABSENT;
     if (code == '.' || top == limit) return code == '.';
@@ -30,7 +30,7 @@ OPKILN_PLUMBING bool follow(const Step *step, OpkilnValue *values, int64_t item,
       if (!is_absent && (number < first || number > second)) return false;
     } else if (code == 'i') {
       if (first >= value->size) return false;
-      *top++ = static_cast<const int64_t *>(value->data)[first];
+      *top++ = static_cast<const int64_t*>(value->data)[first];
     } else if (code == ':') {  // a slice of the shape. A negative bound counts from past the end.
       int64_t axis = first < 0 ? first + ndim + 1 : first;
       const int64_t end = second < 0 ? second + ndim + 1 : second;
@@ -51,12 +51,12 @@ OPKILN_PLUMBING bool follow(const Step *step, OpkilnValue *values, int64_t item,
       // Python's integers have no end, so large ones are left to it.
       if (((static_cast<uint64_t>(left) + INT32_MAX) | (static_cast<uint64_t>(right) + INT32_MAX)) >> 32) return false;
       if (code == '/' && (left < 0 || right <= 0)) return false;
-      top[-1] = code == '+'                        ? left + right
-                : code == '-'                      ? left - right
-                : code == '*'                      ? left * right
-                : code == '/'                      ? left / right
+      top[-1] = code == '+'                       ? left + right
+                : code == '-'                     ? left - right
+                : code == '*'                     ? left * right
+                : code == '/'                     ? left / right
                 : (code == 'm') == (left < right) ? left
-                                                   : right;
+                                                  : right;
     }
   }
 }

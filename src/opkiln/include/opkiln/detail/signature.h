@@ -39,7 +39,7 @@ constexpr char kind_of = std::is_same_v<T, bool>                        ? 'b'
 template <class T, bool is_enum = std::is_enum_v<T>>
 struct Parameter {
   static constexpr OpkilnParameter described{'s', kind_of<T> == 'c' ? '\0' : kind_of<T>, sizeof(T) % 256, 0};
-  static T from(const OpkilnValue &value) {
+  static T from(const OpkilnValue& value) {
     if constexpr (std::is_integral_v<T>) return static_cast<T>(value.scalar);
     else return static_cast<T>(floats::same_bits<double>(value.scalar));
   }
@@ -47,19 +47,19 @@ struct Parameter {
 
 template <class T>
 struct Parameter<T, true> : Parameter<std::underlying_type_t<T>> {
-  static T from(const OpkilnValue &value) { return static_cast<T>(value.scalar); }
+  static T from(const OpkilnValue& value) { return static_cast<T>(value.scalar); }
 };
 
 template <>
-struct Parameter<const char *> {
+struct Parameter<const char*> {
   static constexpr OpkilnParameter described{'s', 's', 1, 0};
-  static const char *from(const OpkilnValue &value) { return static_cast<const char *>(value.data); }
+  static const char* from(const OpkilnValue& value) { return static_cast<const char*>(value.data); }
 };
 
 template <class View, class T, char role, uint8_t flags = 0>
 struct ArrayParameter {
   static constexpr OpkilnParameter described{role, kind_of<T>, sizeof(T) % 256, flags};
-  static View from(const OpkilnValue &value) { return View(value); }
+  static View from(const OpkilnValue& value) { return View(value); }
 };
 
 template <class T>
@@ -90,7 +90,7 @@ struct Parameter<List<T>, false> {
   static constexpr OpkilnParameter inner = Parameter<T>::described;
   static constexpr OpkilnParameter described =
       wrapped(inner, OPKILN_LIST, is_one_array(inner) || is_either<T, int64_t, double>);
-  static List<T> from(const OpkilnValue &value) { return List<T>(value); }
+  static List<T> from(const OpkilnValue& value) { return List<T>(value); }
 };
 
 template <class T>
@@ -98,7 +98,9 @@ struct Parameter<Optional<T>, false> {
   static constexpr OpkilnParameter inner = Parameter<T>::described;
   static constexpr OpkilnParameter described =
       wrapped(inner, OPKILN_OPTIONAL, is_one_array(inner) || (inner.role == 's' && !(inner.flags & OPKILN_OPTIONAL)));
-  static Optional<T> from(const OpkilnValue &value) { return {Parameter<T>::from(value), !(value.flags & OPKILN_ABSENT)}; }
+  static Optional<T> from(const OpkilnValue& value) {
+    return {Parameter<T>::from(value), !(value.flags & OPKILN_ABSENT)};
+  }
 };
 
 // mistakes.py finds this name in the compiler's output, and looks the position up in the rule.
@@ -121,7 +123,7 @@ struct Signature {
                                            Parameter<Arguments>::described.flags & (OPKILN_LIST | OPKILN_OPTIONAL)));
 
   template <auto function, int... indices>
-  __attribute__((always_inline)) static void apply(const OpkilnValue *values) {
+  __attribute__((always_inline)) static void apply(const OpkilnValue* values) {
     if constexpr (sizeof...(indices) < count) apply<function, indices..., sizeof...(indices)>(values);
     else if constexpr ((... & ParameterNumber<indices + 1, Arguments>::is_known))
       function(Parameter<Arguments>::from(values[indices])...);

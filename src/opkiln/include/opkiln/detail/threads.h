@@ -11,7 +11,7 @@ namespace OPKILN_DETAIL {
 // On the heap, since a lent thread may arrive after the others have done all the work and left.
 struct Loop {
   OpkilnPart part;
-  void *context;
+  void* context;
   int64_t next, end, step = 0;
   int64_t running = 0, holders = 1;
   bool failed = false;
@@ -19,8 +19,8 @@ struct Loop {
   pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t idle = PTHREAD_COND_INITIALIZER;
 
-  static void run_part(int64_t first, int64_t last, void *erased) {
-    Loop &loop = *static_cast<Loop *>(erased);
+  static void run_part(int64_t first, int64_t last, void* erased) {
+    Loop& loop = *static_cast<Loop*>(erased);
     try {
       loop.part(first, last, loop.context);
     } catch (...) {
@@ -43,9 +43,9 @@ struct Loop {
     pthread_mutex_unlock(&mutex);
   }
 
-  static void help(void *erased) {
-    static_cast<Loop *>(erased)->take_parts(false);
-    static_cast<Loop *>(erased)->let_go();
+  static void help(void* erased) {
+    static_cast<Loop*>(erased)->take_parts(false);
+    static_cast<Loop*>(erased)->let_go();
   }
 
   void let_go() {
@@ -53,23 +53,23 @@ struct Loop {
   }
 };
 
-inline bool start_helper(const OpkilnThreads &threads, Loop *loop) {
+inline bool start_helper(const OpkilnThreads& threads, Loop* loop) {
   if (threads.lend) return threads.lend(threads.pool, Loop::help, loop);
   pthread_t thread;
-  const auto start = [](void *erased) -> void * { return Loop::help(erased), nullptr; };
+  const auto start = [](void* erased) -> void* { return Loop::help(erased), nullptr; };
   return !pthread_create(&thread, nullptr, start, loop) && (pthread_detach(thread), true);
 }
 
-OPKILN_PLUMBING void run_in_parts(int64_t begin, int64_t end, int64_t grain, OpkilnPart part, void *context) {
-  OpkilnCall *const call = current_call;
+OPKILN_PLUMBING void run_in_parts(int64_t begin, int64_t end, int64_t grain, OpkilnPart part, void* context) {
+  OpkilnCall* const call = current_call;
   if (begin >= end) return;
   if (!call || end - begin <= grain) return part(begin, end, context);
-  const OpkilnThreads &threads = call->threads;
+  const OpkilnThreads& threads = call->threads;
   struct Held {
-    Loop *loop;
+    Loop* loop;
     ~Held() { loop->let_go(); }
   } const held{new Loop{part, context, begin, end}};
-  Loop &loop = *held.loop;
+  Loop& loop = *held.loop;
 
   current_call = nullptr;
   bool refused = false;

@@ -28,26 +28,26 @@ struct OldMemory { size_t size; void *extension; void *context; size_t bytes; vo
 
 struct Api {
   size_t size;
-  void *extension;
+  void* extension;
   Version version;
-  void *internal;
-  void *(*create_error)(NewError *);
-  void *get_message;
-  void (*destroy_error)(OldError *);
-  void *register_handler;
-  void *(*get_stream)(Query *);
-  void *unused[4];
-  void *(*allocate)(NewMemory *);
-  void *(*release)(OldMemory *);
-  void *(*schedule)(Task *);
-  void *(*count_threads)(Query *);
+  void* internal;
+  void* (*create_error)(NewError*);
+  void* get_message;
+  void (*destroy_error)(OldError*);
+  void* register_handler;
+  void* (*get_stream)(Query*);
+  void* unused[4];
+  void* (*allocate)(NewMemory*);
+  void* (*release)(OldMemory*);
+  void* (*schedule)(Task*);
+  void* (*count_threads)(Query*);
 };
 
 struct Frame {
   size_t size;
-  Extension *extension;
-  const Api *api;
-  void *context;
+  Extension* extension;
+  const Api* api;
+  void* context;
   int stage;
   Buffers arguments, results;
   Attributes attributes;
@@ -63,40 +63,40 @@ struct Source {
   int64_t word;
 };
 
-OPKILN_PLUMBING bool succeeded(const Frame &frame, void *error) {
+OPKILN_PLUMBING bool succeeded(const Frame& frame, void* error) {
   OldError old{sizeof old, nullptr, error};
   if (error) frame.api->destroy_error(&old);
   return !error;
 }
 
-OPKILN_PLUMBING int64_t count_threads(void *pool) {
-  const Frame &frame = *static_cast<Frame *>(pool);
+OPKILN_PLUMBING int64_t count_threads(void* pool) {
+  const Frame& frame = *static_cast<Frame*>(pool);
   int64_t count = 1;
   Query query{sizeof query, nullptr, frame.context, &count};
   return succeeded(frame, frame.api->count_threads(&query)) ? count : 1;
 }
 
-OPKILN_PLUMBING bool lend_thread(void *pool, void (*work)(void *), void *context) {
-  const Frame &frame = *static_cast<Frame *>(pool);
+OPKILN_PLUMBING bool lend_thread(void* pool, void (*work)(void*), void* context) {
+  const Frame& frame = *static_cast<Frame*>(pool);
   Task task{sizeof task, nullptr, frame.context, work, context};
   return succeeded(frame, frame.api->schedule(&task));
 }
 
-OPKILN_PLUMBING bool allocate(void *erased, OpkilnBlock *block) {
-  const Frame &frame = *static_cast<Frame *>(erased);
+OPKILN_PLUMBING bool allocate(void* erased, OpkilnBlock* block) {
+  const Frame& frame = *static_cast<Frame*>(erased);
   NewMemory memory{sizeof memory, nullptr, frame.context, static_cast<size_t>(block->bytes), 16, nullptr};
   return succeeded(frame, frame.api->allocate(&memory)) && (block->data = memory.data);
 }
 
-OPKILN_PLUMBING void release(void *erased, OpkilnBlock *block) {
-  const Frame &frame = *static_cast<Frame *>(erased);
+OPKILN_PLUMBING void release(void* erased, OpkilnBlock* block) {
+  const Frame& frame = *static_cast<Frame*>(erased);
   OldMemory memory{sizeof memory, nullptr, frame.context, static_cast<size_t>(block->bytes), block->data};
   succeeded(frame, frame.api->release(&memory));
 }
 
 inline namespace OPKILN_DETAIL_DEVICE {
 
-OPKILN_PLUMBING int64_t read_scalar(const Buffer &buffer, void *stream) {
+OPKILN_PLUMBING int64_t read_scalar(const Buffer& buffer, void* stream) {
   union {
     int64_t word;
     int32_t integer;
@@ -109,8 +109,8 @@ OPKILN_PLUMBING int64_t read_scalar(const Buffer &buffer, void *stream) {
   return buffer.dtype == int32_dtype ? found.integer : found.word;
 }
 
-OPKILN_PLUMBING void *handle(const OpkilnKernel &kernel, void *erased) {
-  Frame &frame = *static_cast<Frame *>(erased);
+OPKILN_PLUMBING void* handle(const OpkilnKernel& kernel, void* erased) {
+  Frame& frame = *static_cast<Frame*>(erased);
   if (frame.extension && frame.extension->type == metadata_extension) {
     // The oldest version, which every jaxlib takes.
     frame.extension->metadata->version = {sizeof(Version), nullptr, 0, 1};
@@ -118,19 +118,19 @@ OPKILN_PLUMBING void *handle(const OpkilnKernel &kernel, void *erased) {
     return nullptr;
   }
   Query stream{sizeof stream, nullptr, frame.context, nullptr};
-  if (void *error = device_type == OPKILN_CUDA ? frame.api->get_stream(&stream) : nullptr) return error;
-  int64_t *const plan = frame.attributes.items[0]->data;
-  auto *const values = static_cast<OpkilnValue *>(__builtin_calloc(static_cast<size_t>(*plan), sizeof(OpkilnValue)));
+  if (void* error = device_type == OPKILN_CUDA ? frame.api->get_stream(&stream) : nullptr) return error;
+  int64_t* const plan = frame.attributes.items[0]->data;
+  auto* const values = static_cast<OpkilnValue*>(__builtin_calloc(static_cast<size_t>(*plan), sizeof(OpkilnValue)));
   for (int64_t index = 0; values && index < *plan; ++index) {
-    const Source &source = reinterpret_cast<const Source *>(plan + 1)[index];
-    OpkilnValue &value = values[index];
-    Buffer **const buffer = (source.kind == 'r' || source.kind == 'b' ? frame.results : frame.arguments).items;
+    const Source& source = reinterpret_cast<const Source*>(plan + 1)[index];
+    OpkilnValue& value = values[index];
+    Buffer** const buffer = (source.kind == 'r' || source.kind == 'b' ? frame.results : frame.arguments).items;
     value.size = value.ndim = source.size;
     value.scalar = source.kind == 't' ? read_scalar(*buffer[source.index], stream.answer) : source.word;
     value.flags = source.kind == 'n' ? OPKILN_ABSENT : 0;
     if (source.kind == 'p') value.data = plan + source.index;
     if (source.kind == 'l') value.data = values + source.index;
-    if (source.kind == 'b') value.count = static_cast<int64_t *>(buffer[source.index + 1]->data);
+    if (source.kind == 'b') value.count = static_cast<int64_t*>(buffer[source.index + 1]->data);
     if (source.kind == 'a' || source.kind == 'r' || source.kind == 'b')
       value.data = buffer[source.index]->data, value.shape = buffer[source.index]->dims;
   }
