@@ -172,9 +172,14 @@ void __tsan_atomic_signal_fence(int) {}
   void __tsan_unaligned_volatile_##name##bytes(void* place) {                                                       \
     opkiln::emulator::yield(), note_access(place, bytes, writes);                                                   \
   }
-#define OPKILN_ACCESSES(bytes) OPKILN_ACCESS(read, bytes, false) OPKILN_ACCESS(write, bytes, true)
+#define OPKILN_ACCESSES(bytes)      \
+  OPKILN_ACCESS(read, bytes, false) \
+  OPKILN_ACCESS(write, bytes, true)
 OPKILN_ACCESSES(1)
-OPKILN_ACCESSES(2) OPKILN_ACCESSES(4) OPKILN_ACCESSES(8) OPKILN_ACCESSES(16)
+OPKILN_ACCESSES(2)
+OPKILN_ACCESSES(4)
+OPKILN_ACCESSES(8)
+OPKILN_ACCESSES(16)
 
 #define OPKILN_CHANGE(bits, name, builtin)                                                                 \
   uint##bits##_t __tsan_atomic##bits##_##name(volatile uint##bits##_t* place, uint##bits##_t value, int) { \
@@ -195,10 +200,17 @@ OPKILN_ACCESSES(2) OPKILN_ACCESSES(4) OPKILN_ACCESSES(8) OPKILN_ACCESSES(16)
     return note_access(place, bits / 8, true, true), __sync_val_compare_and_swap(place, expected, value);            \
   }                                                                                                                  \
   OPKILN_CHANGE(bits, store, __atomic_exchange_n)                                                                    \
-  OPKILN_CHANGE(bits, exchange, __atomic_exchange_n) OPKILN_CHANGE(bits, fetch_add, __atomic_fetch_add)              \
-      OPKILN_CHANGE(bits, fetch_sub, __atomic_fetch_sub) OPKILN_CHANGE(bits, fetch_and, __atomic_fetch_and)          \
-          OPKILN_CHANGE(bits, fetch_or, __atomic_fetch_or) OPKILN_CHANGE(bits, fetch_xor, __atomic_fetch_xor)        \
-              OPKILN_EXCHANGE(bits, weak) OPKILN_EXCHANGE(bits, strong)
-    OPKILN_ATOMICS(8) OPKILN_ATOMICS(16) OPKILN_ATOMICS(32) OPKILN_ATOMICS(64)
+  OPKILN_CHANGE(bits, exchange, __atomic_exchange_n)                                                                 \
+  OPKILN_CHANGE(bits, fetch_add, __atomic_fetch_add)                                                                 \
+  OPKILN_CHANGE(bits, fetch_sub, __atomic_fetch_sub)                                                                 \
+  OPKILN_CHANGE(bits, fetch_and, __atomic_fetch_and)                                                                 \
+  OPKILN_CHANGE(bits, fetch_or, __atomic_fetch_or)                                                                   \
+  OPKILN_CHANGE(bits, fetch_xor, __atomic_fetch_xor)                                                                 \
+  OPKILN_EXCHANGE(bits, weak)                                                                                        \
+  OPKILN_EXCHANGE(bits, strong)
+OPKILN_ATOMICS(8)
+OPKILN_ATOMICS(16)
+OPKILN_ATOMICS(32)
+OPKILN_ATOMICS(64)
 }
 #pragma GCC visibility pop

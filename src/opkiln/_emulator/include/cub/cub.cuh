@@ -19,8 +19,8 @@ OPKILN_COMBINATION(maximum, a < b ? b : a)
 template <class = void>
 OPKILN_COMBINATION(minimum, b < a ? b : a)
 namespace std {
-  template <class = void>
-  OPKILN_COMBINATION(plus, a + b)
+template <class = void>
+OPKILN_COMBINATION(plus, a + b)
 }  // namespace std
 }  // namespace cuda
 

@@ -23,20 +23,31 @@ T change_atomically(T* address, Change change) {
   inline T atomic##name##scope(T* address, T value) {                                              \
     return opkiln::emulator::change_atomically(address, [=](T old) { return (void)old, result; }); \
   }
-#define OPKILN_ATOMIC(...) \
-  OPKILN_ATOMIC_IN(, __VA_ARGS__) OPKILN_ATOMIC_IN(_block, __VA_ARGS__) OPKILN_ATOMIC_IN(_system, __VA_ARGS__)
+#define OPKILN_ATOMIC(...)              \
+  OPKILN_ATOMIC_IN(, __VA_ARGS__)       \
+  OPKILN_ATOMIC_IN(_block, __VA_ARGS__) \
+  OPKILN_ATOMIC_IN(_system, __VA_ARGS__)
 #define OPKILN_COMPARE_IN(scope, T)                                                                            \
   inline T atomicCAS##scope(T* address, T expected, T value) {                                                 \
     return opkiln::emulator::change_atomically(address, [=](T old) { return old == expected ? value : old; }); \
   }
-#define OPKILN_COMPARE(T) OPKILN_COMPARE_IN(, T) OPKILN_COMPARE_IN(_block, T) OPKILN_COMPARE_IN(_system, T)
-#define OPKILN_ORDERING(T) \
-  OPKILN_ATOMIC(T, Min, old < value ? old : value) OPKILN_ATOMIC(T, Max, old > value ? old : value)
-#define OPKILN_BITWISE(T) \
-  OPKILN_ATOMIC(T, And, old& value) OPKILN_ATOMIC(T, Or, old | value) OPKILN_ATOMIC(T, Xor, old ^ value)
+#define OPKILN_COMPARE(T)      \
+  OPKILN_COMPARE_IN(, T)       \
+  OPKILN_COMPARE_IN(_block, T) \
+  OPKILN_COMPARE_IN(_system, T)
+#define OPKILN_ORDERING(T)                         \
+  OPKILN_ATOMIC(T, Min, old < value ? old : value) \
+  OPKILN_ATOMIC(T, Max, old > value ? old : value)
+#define OPKILN_BITWISE(T)           \
+  OPKILN_ATOMIC(T, And, old& value) \
+  OPKILN_ATOMIC(T, Or, old | value) \
+  OPKILN_ATOMIC(T, Xor, old ^ value)
 #define OPKILN_INTEGER(T)                                                              \
   OPKILN_ATOMIC(T, Add, std::make_unsigned_t<T>(old) + std::make_unsigned_t<T>(value)) \
-  OPKILN_ATOMIC(T, Exch, value) OPKILN_ORDERING(T) OPKILN_BITWISE(T) OPKILN_COMPARE(T)
+  OPKILN_ATOMIC(T, Exch, value)                                                        \
+  OPKILN_ORDERING(T)                                                                   \
+  OPKILN_BITWISE(T)                                                                    \
+  OPKILN_COMPARE(T)
 
 // Exactly the types that CUDA has, so that what it refuses does not compile here either.
 OPKILN_INTEGER(int)

@@ -145,32 +145,30 @@ inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float __frsqrt_rn(float x) { return rsqrtf(x); }
 
 // Its first operand is called `a`.
-#define OPKILN_ROUNDED(T, result, mode)                                                                     \
-  {                                                                                                         \
-    return opkiln::emulator::rounding<T>(mode, [&] { return a = opkiln::emulator::opaque(a), T(result); }); \
-  }
-#define OPKILN_ARITHMETIC(T, letter, fma_name, suffix, mode)                                                           \
-  inline T __##letter##add##suffix(T a, T b) OPKILN_ROUNDED(T, a + b, mode) inline T __##letter##sub##suffix(T a, T b) \
-      OPKILN_ROUNDED(T, a - b, mode) inline T __##letter##mul##suffix(T a, T b)                                        \
-          OPKILN_ROUNDED(T, a* b, mode) inline T __##letter##div##suffix(T a, T b)                                     \
-              OPKILN_ROUNDED(T, a / b, mode) inline T __##letter##rcp##suffix(T a)                                     \
-                  OPKILN_ROUNDED(T, 1 / a, mode) inline T __##letter##sqrt##suffix(T a)                                \
-                      OPKILN_ROUNDED(T, sqrt(T(a)), mode) inline T __##fma_name##suffix(T a, T b, T c)                 \
-                          OPKILN_ROUNDED(T, fma(T(a), b, c), mode)
-#define OPKILN_CONVERSIONS(Real, real, Integer, integer, suffix, mode, whole)                                    \
-  inline Integer __##real##2##integer##suffix(Real x) { return opkiln::emulator::saturated<Integer>(whole(x)); } \
-  inline Real __##integer##2##real##suffix(Integer a) OPKILN_ROUNDED(Real, a, mode)
-#define OPKILN_CONVERSIONS_OF(Real, ...)                      \
-  OPKILN_CONVERSIONS(Real, Real, int, int, __VA_ARGS__)       \
-  OPKILN_CONVERSIONS(Real, Real, unsigned, uint, __VA_ARGS__) \
-  OPKILN_CONVERSIONS(Real, Real, long long, ll, __VA_ARGS__)  \
-  OPKILN_CONVERSIONS(Real, Real, unsigned long long, ull, __VA_ARGS__)
+#define OPKILN_ROUNDED(T, result, mode) \
+  opkiln::emulator::rounding<T>(mode, [&] { return a = opkiln::emulator::opaque(a), T(result); })
+#define OPKILN_ARITHMETIC(T, letter, fma_name, suffix, mode)                              \
+  inline T __##letter##add##suffix(T a, T b) { return OPKILN_ROUNDED(T, a + b, mode); }   \
+  inline T __##letter##sub##suffix(T a, T b) { return OPKILN_ROUNDED(T, a - b, mode); }   \
+  inline T __##letter##mul##suffix(T a, T b) { return OPKILN_ROUNDED(T, (a * b), mode); } \
+  inline T __##letter##div##suffix(T a, T b) { return OPKILN_ROUNDED(T, a / b, mode); }   \
+  inline T __##letter##rcp##suffix(T a) { return OPKILN_ROUNDED(T, 1 / a, mode); }        \
+  inline T __##letter##sqrt##suffix(T a) { return OPKILN_ROUNDED(T, sqrt(a), mode); }     \
+  inline T __##fma_name##suffix(T a, T b, T c) { return OPKILN_ROUNDED(T, fma(a, b, c), mode); }
+#define OPKILN_CONVERSIONS(Real, Integer, integer, suffix, mode, whole)                                          \
+  inline Integer __##Real##2##integer##suffix(Real x) { return opkiln::emulator::saturated<Integer>(whole(x)); } \
+  inline Real __##integer##2##Real##suffix(Integer a) { return OPKILN_ROUNDED(Real, a, mode); }
+#define OPKILN_CONVERSIONS_OF(Real, ...)                \
+  OPKILN_CONVERSIONS(Real, int, int, __VA_ARGS__)       \
+  OPKILN_CONVERSIONS(Real, unsigned, uint, __VA_ARGS__) \
+  OPKILN_CONVERSIONS(Real, long long, ll, __VA_ARGS__)  \
+  OPKILN_CONVERSIONS(Real, unsigned long long, ull, __VA_ARGS__)
 #define OPKILN_MODE(suffix, mode, whole)             \
   OPKILN_ARITHMETIC(float, f, fmaf, suffix, mode)    \
   OPKILN_ARITHMETIC(double, d, fma, suffix, mode)    \
   OPKILN_CONVERSIONS_OF(float, suffix, mode, whole)  \
   OPKILN_CONVERSIONS_OF(double, suffix, mode, whole) \
-  inline float __double2float##suffix(double a) OPKILN_ROUNDED(float, a, mode)
+  inline float __double2float##suffix(double a) { return OPKILN_ROUNDED(float, a, mode); }
 OPKILN_MODE(_rn, FE_TONEAREST, rint)
 OPKILN_MODE(_rz, FE_TOWARDZERO, trunc)
 OPKILN_MODE(_ru, FE_UPWARD, ceil)
@@ -256,8 +254,14 @@ inline int __dp4a(char4 a, char4 b, int sum) {
   }
 OPKILN_LOAD(__ldg)
 OPKILN_LOAD(__ldca)
-OPKILN_LOAD(__ldcg) OPKILN_LOAD(__ldcs) OPKILN_LOAD(__ldlu) OPKILN_LOAD(__ldcv) OPKILN_STORE(__stwb)
-    OPKILN_STORE(__stcg) OPKILN_STORE(__stcs) OPKILN_STORE(__stwt)
+OPKILN_LOAD(__ldcg)
+OPKILN_LOAD(__ldcs)
+OPKILN_LOAD(__ldlu)
+OPKILN_LOAD(__ldcv)
+OPKILN_STORE(__stwb)
+OPKILN_STORE(__stcg)
+OPKILN_STORE(__stcs)
+OPKILN_STORE(__stwt)
 #ifndef __clang__
 #define __builtin_assume(condition) ((void)0)
 #endif
