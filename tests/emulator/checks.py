@@ -104,12 +104,35 @@ def groups():
     return x, [rows]
 
 
+def parts():
+    x, rank = integers(64), LANE // 3
+    thirds = [x[WARP[at] : WARP[at] + 32][LANE[at] % 3 :: 3] for at in AT]
+    rows = [
+        [third.sum() for third in thirds],
+        rank + [100 * len(third) for third in thirds] + 10_000 * (LANE % 3),
+        [third[1] + 1000 * bits(third > 0) for third in thirds],
+        x[AT - rank % 4 * 3],
+        x.reshape(2, 16, 2).cumsum(1).ravel() + 1000 * (AT % 2 == 0),
+        1 + 0 * AT,
+    ]
+    return x, [rows]
+
+
+def casts():
+    most = 2**32 - 1
+    rows = [[0, 7, most, 0], [-1, 7, 2**31 - 1, -(2**31)], np.add([0, 15, most, 0], 11)]
+    return np.float32([-1.5, 7.5, 1e20, -1e20]), [rows]
+
+
 def total():
     x = integers(64, 256)
     return x, [x.sum()]
 
 
-CASES = {case.__name__: case for case in (launches, grid, shared, warps, atomics, numbers, groups, total)}
+CASES = {
+    case.__name__: case
+    for case in (launches, grid, shared, warps, atomics, numbers, groups, parts, casts, total)
+}
 
 
 def check(ops, name, make=np.asarray):

@@ -187,6 +187,39 @@ __global__ void cooperate(In<int> x, Out<int> y) {
 void groups(In<int> x, Out<int> y) { cooperate<<<1, 64, 0, stream()>>>(x, y); }
 OPKILN_OP("groups(x[64]) -> y[8, 64]", groups);
 
+// Groups of lanes that are not neighbours.
+__global__ void regroup(In<int> x, Out<int> y) {
+  const int at = threadIdx.x, own = x[at];
+  const auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+  const cg::coalesced_group third = cg::labeled_partition(warp, at % 32 % 3);
+  y(0, at) = cg::reduce(third, own, cg::plus<int>());
+  y(1, at) = third.thread_rank() + 100 * third.size() + 10000 * third.meta_group_rank();
+  y(2, at) = third.shfl(own, 1) + 1000 * third.ballot(own > 0);
+  y(3, at) = cg::tiled_partition(third, 4).shfl(own, 0);
+  const cg::coalesced_group side = cg::binary_partition(warp, at % 2 == 0);
+  y(4, at) = cg::inclusive_scan(side, own) + 1000 * side.meta_group_rank();
+  const cg::coalesced_group here = cg::coalesced_threads();  // of any size, on a GPU
+  y(5, at) = cg::reduce(here, 1, cg::plus<int>()) == int(here.size());
+}
+void parts(In<int> x, Out<int> y) { regroup<<<1, 64, 0, stream()>>>(x, y); }
+OPKILN_OP("parts(x[64]) -> y[6, 64]", parts);
+
+// A float that an integer cannot hold becomes the nearest that it can. The rest only look like casts.
+struct Counter {
+  unsigned low : 4;
+  __device__ int operator()(int) const { return (int)low; }
+  __device__ explicit operator int() { return static_cast<int>(sizeof(int) * (size_t)(2.5)); }
+};
+__global__ void convert(In<float> x, Out<int64_t> y) {
+  const int at = threadIdx.x;
+  Counter counter{3};
+  y(0, at) = (uint32_t)floor(x[at]);
+  y(1, at) = static_cast<int>(x[at]);
+  y(2, at) = (long long)(unsigned int)(x[at] * 2) + (int)counter + counter(0);
+}
+void casts(In<float> x, Out<int64_t> y) { convert<<<(int)(1.5), static_cast<int>(4.5), 0, stream()>>>(x, y); }
+OPKILN_OP("casts(x[4]) -> y[3, 4]", casts);
+
 // The classic reduction.
 __global__ void halve(In<int> x, int *y) {
   __shared__ volatile int part[256];

@@ -132,6 +132,7 @@ def test_a_fault_in_a_kernel_ends_the_call_and_not_the_process(project, capfd):
         "hoards": "__shared__ int much[20000]; much[at] = 1;",
         "leaves_itself_out": "y[at] = __shfl_sync(1, at, 0);",
         "prints": 'y[at] = 7; if (at == 9) printf("thread %d\\n", at);',
+        "overflows": "y[at] = at * 1e9f;",
     }
 
     found = faults_of(kernels(project, bodies))
@@ -142,6 +143,7 @@ def test_a_fault_in_a_kernel_ends_the_call_and_not_the_process(project, capfd):
     assert "k.cu:4: the kernel called __trap()" in found["traps"]
     assert "more shared memory than a GPU gives it" in found["hoards"]
     assert "k.cu:6: the mask 0x00000001 leaves out lane 1" in found["leaves_itself_out"]
+    assert "k.cu:8: a float is converted to an integer that cannot hold it" in found["overflows"]
     assert found["prints"] == [7] * 64 and capfd.readouterr().out == "thread 9\n"
 
 

@@ -25,6 +25,8 @@ _WATCH_MEMORY = {
         "-tsan-instrument-read-before-write=1",
     ],
 }
+# A GPU gives the nearest integer for a float that is out of range, and a CPU may not. The runtime has the handler.
+_WATCH_CONVERSIONS = ["-fsanitize=float-cast-overflow", "-fsanitize-recover=float-cast-overflow"]
 _MISSING = re.compile(r"(?m)(error: )(?:(\S+): No such file or directory|'(\S+)' file not found)$")
 _TOOLKITS = re.compile(r"cu[a-z]|nv|mma\.h|nccl|npp|thrust/|cooperative_groups/")
 
@@ -58,7 +60,18 @@ def compile_emulated(context: BuildContext, task: Task) -> Product:
         watches = (has_volatile or context.target.debugs) and not context.target.sanitizes
         more = _WATCH_MEMORY[context.compilers[task.language].family] if watches else []
         outcome = context.run(
-            [*task.argv, *more, "-w", "-x", "c++-cpp-output", "-c", text_file, "-o", output]
+            [
+                *task.argv,
+                *more,
+                *_WATCH_CONVERSIONS,
+                "-w",
+                "-x",
+                "c++-cpp-output",
+                "-c",
+                text_file,
+                "-o",
+                output,
+            ]
         )
     return Product(outcome) if outcome.status else Product(outcome, [output], headers)
 

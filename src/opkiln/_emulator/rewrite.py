@@ -16,6 +16,12 @@ _TOKEN = re.compile(
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _KEYWORDS = {"if", "else", "for", "while", "switch", "return", "do", "constexpr"}
 _NO_FUNCTION = {"struct", "class", "union", "enum", "namespace"}
+_INTEGER = re.compile(r"(?:(?:unsigned|signed|int|long) ?)+|(?:std ?:: ?)?(?:u?int(?:32|64)_t|size_t)")
+# What may follow the parameters of a function, which look like a cast if they have no names.
+_AFTER_PARAMETERS = re.compile(
+    r"const(?:expr|eval)?|volatile|noexcept|throw|override|final|mutable|static|requires|try|asm"
+    r"|__(?:asm|attribute|restrict)(?:__)?|__opkiln_\w+"
+)
 _OWN = "::opkiln::emulator"
 
 
@@ -48,6 +54,8 @@ def rewrite(text: str, for_host: str | None = None) -> Rewritten:
             source.replace(index, source.closer(index + 1), "")
         elif token.text == "__noinline__" and source.word(index - 1) not in "(,":
             source.replace(index, index, "__attribute__((noinline))")
+        elif token.text in ("(", "static_cast") and index not in source.replaced:
+            _rewrite_cast(source, index)
         has_volatile |= token.text == "volatile" and "asm" not in source.word(index - 1)
     return Rewritten(re.sub(r"\b__assert_fail\b", "opkiln_assert_fail", source.edited()), has_volatile)
 
@@ -58,6 +66,7 @@ class _Source:
     def __init__(self, text: str) -> None:
         self.text, self.tokens = text, list(_own_tokens(text))
         self.kernels: list[range] = []
+        self.replaced: set[int] = set()
         self._edits: list[tuple[int, int, int, str]] = []
         self._partners: dict[int, int] = {}
         opened = []
@@ -100,6 +109,7 @@ class _Source:
         )
 
     def replace(self, first: int, last: int, text: str) -> None:
+        self.replaced.update(range(first, last + 1))
         for index in range(first, last + 1):
             self._edit(self.tokens[index].start, self.tokens[index].end, text if index == first else "")
 
@@ -237,6 +247,23 @@ def _ends_of_names(source: _Source, outer: list[int], last: int) -> Iterator[int
         depth += {"<": 1, ">": -1}.get(source.word(at), 0)
         if not depth and source.word(at) in "[,;" and _is_name(source.word(at - 1)):
             yield at
+
+
+def _rewrite_cast(source: _Source, index: int) -> None:
+    """Has `(int)x` and `static_cast<int>(x)` saturate. The runtime refuses other conversions that would."""
+    is_plain = source.word(index) == "("
+    first = index + (1 if is_plain else 2)
+    end = next((at for at in range(first + 1, first + 5) if source.word(at) == (")" if is_plain else ">")), 0)
+    if not end or not _INTEGER.fullmatch(name := " ".join(map(source.word, range(first, end)))):
+        return
+    cast, before, after = f"({_OWN}::Cast<{name}>)", source.word(index - 1), source.word(end + 1)
+    if not is_plain:
+        source.insert_after(end + 1, f"{cast}(")
+        source.insert_before(source.closer(end + 1), ")")
+    elif (
+        not _is_name(before) and (after == "(" or _is_name(after)) and not _AFTER_PARAMETERS.fullmatch(after)
+    ):
+        source.insert_after(end, cast)
 
 
 def _refuse_ptx(source: _Source, index: int) -> None:

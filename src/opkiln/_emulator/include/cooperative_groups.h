@@ -1,4 +1,4 @@
-// Blocks, and tiles of up to a warp. A grid cannot wait for itself, since its blocks run in turn.
+// Blocks, and any part of a warp. A grid cannot wait for itself, since its blocks run in turn.
 #pragma once
 
 #include "cuda_runtime.h"
@@ -15,6 +15,16 @@ class thread_group {
   void sync(OPKILN_SITE) const { mask_ ? __syncwarp(mask_, site) : __syncthreads(site); }
 
  protected:
+  friend class coalesced_group;
+  friend thread_group tiled_partition(const thread_group&, unsigned, opkiln::emulator::Site);
+
+  // The bit of the member with a rank, or 0 if there is none.
+  unsigned bit_of(unsigned rank) const {
+    unsigned left = mask_;
+    for (; left && rank; --rank) left &= left - 1;
+    return left & -left;
+  }
+
   unsigned size_, rank_, mask_;
 };
 
@@ -46,7 +56,11 @@ inline grid_group this_grid() { return {}; }
 inline thread_group tiled_partition(const thread_group& parent, unsigned size, OPKILN_SITE) {
   if (!size || size > 32 || (size & (size - 1)))
     opkiln::emulator::fault(site, "a tile's size must be a power of two up to 32");
-  return {size, parent.thread_rank() % size, ~0u >> (32 - size) << thread_block().thread_rank() % 32 / size * size};
+  const unsigned rank = parent.rank_ % size;
+  if (!parent.mask_) return {size, rank, ~0u >> (32 - size) << (parent.rank_ - rank) % 32};
+  unsigned mask = 0;
+  for (unsigned member = 0; member < size; ++member) mask |= parent.bit_of(parent.rank_ - rank + member);
+  return {unsigned(__popc(mask)), rank, mask};
 }
 
 template <unsigned width, class Parent = void>
@@ -105,6 +119,79 @@ thread_block_tile<width, Parent> tiled_partition(const Parent& parent) {
   return thread_block_tile<width, Parent>(parent);
 }
 
+// Any lanes of a warp, ranked in their order.
+class coalesced_group : public thread_group {
+ public:
+  explicit coalesced_group(unsigned mask, unsigned index = 0, unsigned count = 1)
+      : thread_group(__popc(mask), __popc(mask & (own_bit() - 1)), mask), index_(index), count_(count) {}
+  coalesced_group(const thread_group& same, unsigned index, unsigned count)
+      : coalesced_group(same.mask_, index, count) {}
+  template <unsigned width, class Parent>
+  coalesced_group(const thread_block_tile<width, Parent>& tile) : coalesced_group(tile, 0, 1) {}
+
+  unsigned meta_group_rank() const { return index_; }
+  unsigned meta_group_size() const { return count_; }
+  template <class T>
+  T shfl(T value, unsigned from, OPKILN_SITE) const {
+    if (from >= size_) opkiln::emulator::fault(site, "a shuffle reads a rank that its group does not have");
+    return __shfl_sync(mask_, value, __ffs(int(bit_of(from))) - 1, 32, site);
+  }
+  template <class T>
+  T shfl_up(T value, unsigned by, OPKILN_SITE) const {
+    return shfl(value, by <= rank_ ? rank_ - by : rank_, site);
+  }
+  template <class T>
+  T shfl_down(T value, unsigned by, OPKILN_SITE) const {
+    return shfl(value, by < size_ - rank_ ? rank_ + by : rank_, site);
+  }
+  int any(int vote, OPKILN_SITE) const { return __any_sync(mask_, vote, site); }
+  int all(int vote, OPKILN_SITE) const { return __all_sync(mask_, vote, site); }
+  unsigned ballot(int vote, OPKILN_SITE) const { return by_rank(__ballot_sync(mask_, vote, site)); }
+  template <class T>
+  unsigned match_any(T value, OPKILN_SITE) const {
+    return by_rank(__match_any_sync(mask_, value, site));
+  }
+  template <class T>
+  unsigned match_all(T value, int& are_equal, OPKILN_SITE) const {
+    return by_rank(__match_all_sync(mask_, value, &are_equal, site));
+  }
+
+  // The members with this thread's label. Such parts are numbered by their first lanes, but those of a bool by it.
+  template <class Label>
+  coalesced_group part_with(Label label, opkiln::emulator::Site site) const {
+    const unsigned same = __match_any_sync(mask_, label, site), first = same & -same;
+    const unsigned firsts = __ballot_sync(mask_, first == own_bit(), site), count = __popc(firsts);
+    if constexpr (std::is_same_v<Label, bool>) return coalesced_group(same, label && count == 2, count);
+    return coalesced_group(same, __popc(firsts & (first - 1)), count);
+  }
+
+ private:
+  static unsigned own_bit() { return 1u << thread_block().thread_rank() % 32; }
+  unsigned by_rank(unsigned lanes) const {
+    unsigned ranks = 0;
+    for (unsigned rank = 0; rank < size_; ++rank) ranks |= unsigned((lanes & bit_of(rank)) != 0) << rank;
+    return ranks;
+  }
+  unsigned index_, count_;
+};
+
+inline coalesced_group coalesced_threads(OPKILN_SITE) { return coalesced_group(__activemask(site)); }
+
+inline coalesced_group tiled_partition(const coalesced_group& parent, unsigned size, OPKILN_SITE) {
+  const thread_group tile = tiled_partition(static_cast<const thread_group&>(parent), size, site);
+  return {tile, parent.thread_rank() / size, (parent.size() + size - 1) / size};
+}
+
+template <class Label>
+coalesced_group labeled_partition(const coalesced_group& parent, Label label, OPKILN_SITE) {
+  static_assert(std::is_integral_v<Label> || std::is_pointer_v<Label>, "a label must be an integer or a pointer");
+  return parent.part_with(label, site);
+}
+
+inline coalesced_group binary_partition(const coalesced_group& parent, bool side, OPKILN_SITE) {
+  return parent.part_with(side, site);
+}
+
 inline void sync(const thread_group& group, OPKILN_SITE) { group.sync(site); }
 
 #define OPKILN_COMBINATION(name, result)            \
@@ -128,9 +215,14 @@ T reduce(const Tile& tile, T value, Combine combine, OPKILN_SITE) {
 
 template <class Tile, class T, class Combine = plus<T>>
 T inclusive_scan(const Tile& tile, T value, Combine combine = {}, OPKILN_SITE) {
-  for (unsigned by = 1; by < Tile::size(); by *= 2)
+  for (unsigned by = 1; by < tile.size(); by *= 2)
     if (const T earlier = tile.shfl_up(value, by, site); tile.thread_rank() >= by) value = combine(earlier, value);
   return value;
+}
+
+template <class T, class Combine>
+T reduce(const coalesced_group& group, T value, Combine combine, OPKILN_SITE) {
+  return group.shfl(inclusive_scan(group, value, combine, site), group.size() - 1, site);
 }
 
 template <class Tile, class T, class Combine = plus<T>>

@@ -244,3 +244,11 @@ extern "C" __attribute__((visibility("hidden"))) void opkiln_assert_fail(const c
   fprintf(stderr, "%s:%u: %s: %s.\n", file, line, function, what);
   abort();
 }
+
+// The compiler calls this before it converts a float to an integer type that does not have its value.
+extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_float_cast_overflow(void* place, void*) {
+  if (block)
+    fault(*static_cast<const Site*>(place),
+          "a float is converted to an integer that cannot hold it, which cannot be emulated in this form. "
+          "Write (int)x, static_cast<int>(x) or __float2int_rz(x)");
+}

@@ -44,12 +44,26 @@ T rounding(int mode, Compute compute) {
 
 // CUDA's conversions give the nearest integer that the type has. For NaN they give 0, or the highest bit alone.
 template <class Integer, class Real>
-Integer saturated(Real whole) {
+constexpr Integer saturated(Real whole) {
   using Limits = std::numeric_limits<Integer>;
   if (whole != whole)
     return sizeof(Integer) == 8 || sizeof(Real) == 8 ? Integer(Integer(1) << (8 * sizeof(Integer) - 1)) : 0;
   return whole <= Real(Limits::min()) ? Limits::min() : whole >= Real(Limits::max()) ? Limits::max() : Integer(whole);
 }
+
+// rewrite.py has each cast to an integer of 32 or 64 bits go through this, since a GPU's casts saturate too.
+template <class Integer>
+struct Cast {
+  template <class From, std::enable_if_t<std::is_scalar_v<From>, int> = 0>
+  __attribute__((always_inline)) constexpr explicit Cast(From from) {
+    if constexpr (std::is_floating_point_v<From>) value = saturated<Integer>(from);
+    else value = (Integer)from;
+  }
+  template <class From, std::enable_if_t<!std::is_scalar_v<std::decay_t<From>>, int> = 0>
+  __attribute__((always_inline)) constexpr explicit Cast(From&& from) : value((Integer) static_cast<From&&>(from)) {}
+  __attribute__((always_inline)) constexpr operator Integer() const { return value; }
+  Integer value = 0;
+};
 
 }  // namespace opkiln::emulator
 
