@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypedDict, TypeVar, Unpack
 
 from opkiln._base.errors import DeclarationError, did_you_mean
 from opkiln._base.tracing import runs_while_tracing
@@ -15,12 +15,16 @@ from opkiln._spec import fields as _fields
 if TYPE_CHECKING:
     from pathlib import Path
 
+    import typing_extensions
+
     from opkiln._resolve.status import Status
 
+    _Ops = typing_extensions.TypeVar("_Ops", default=Operators, covariant=True)
+    _Declared = typing_extensions.TypeVar("_Declared", default=Operators)
     StrPath = str | os.PathLike[str]
 
     class Fields(TypedDict, total=False):
-        framework: str
+        framework: Literal["torch", "jax", "paddle", "portable", "ctypes"]
         root: StrPath
         include_dirs: Iterable[StrPath]
         defines: Mapping[str, str | int | float | None]
@@ -31,13 +35,15 @@ if TYPE_CHECKING:
         libraries: Iterable[str]
         library_dirs: Iterable[StrPath]
         openmp: bool
-        cuda: str
+        cuda: Literal["required", "optional", "off"]
         cuda_archs: str | Iterable[str]
         cpu_variants: Iterable[str]
         cmake: Mapping[str, Any]
         library: StrPath
-        depends: Sequence[Extension]
+        depends: Sequence[Extension[Any]]
         public_headers: Iterable[StrPath]
+else:
+    _Ops = TypeVar("_Ops")
 
 
 _DEFERS_ITS_BODY = 0x2A0  # the code flags of generators and async functions
@@ -45,17 +51,18 @@ _Hook = TypeVar("_Hook", bound=Callable[[Any], object])
 _Callback = TypeVar("_Callback", bound=Callable[..., Any])
 
 
-class Extension:
+class Extension(Generic[_Ops]):
     """An immutable, picklable declaration of native operators.
 
     Declaring imports no framework, starts no process and touches no file. Relative paths start at the
-    folder of the declaring file. docs/reference.md lists the fields.
+    folder of the declaring file. docs/reference.md lists the fields. The type argument is a class that
+    `opkiln stubs` has written.
     """
 
     name: str
-    ops: Operators
+    ops: _Ops
     _handle: Handle
-    _siblings: dict[str, Extension]
+    _siblings: dict[str, Extension[_Ops]]
     _declared_siblings: Mapping[str, Mapping[str, Any]]
 
     def __init__(
@@ -64,14 +71,14 @@ class Extension:
         self._adopt(_declare(name, {"sources": sources, **fields}, _callers_folder()))
 
     @classmethod
-    def from_package(cls, package: str, name: str) -> Extension:
+    def from_package(cls, package: str, name: str) -> Extension[_Declared]:
         """Returns the extension of the `[extensions.NAME]` table in an importable package's opkiln.toml."""
         from opkiln._spec.toml import file_in_package
 
         return cls.from_file(file_in_package(package), name)
 
     @classmethod
-    def from_file(cls, path: StrPath, name: str) -> Extension:
+    def from_file(cls, path: StrPath, name: str) -> Extension[_Declared]:
         """Returns the extension of the `[extensions.NAME]` table in an opkiln.toml."""
         from opkiln._spec.toml import Declarations
 
@@ -82,7 +89,7 @@ class Extension:
         declared = Declarations(os.fsdecode(path))
         return _with_handle(Handle(declared.request(name)), declared.specializations.get(name, {}))
 
-    def load(self, *, force: bool = False) -> Operators:
+    def load(self, *, force: bool = False) -> _Ops:
         """Loads now, seeing any edit since the last load, and returns `ops`. `force` compiles again."""
         self._handle.refresh(force)
         return self.ops
@@ -151,7 +158,7 @@ class Extension:
         handle = self._handle
         return Status(True, (), handle.origin) if handle.hooks.published else status_of(handle.request)
 
-    def specialize(self, suffix: str, **fields: Any) -> Extension:
+    def specialize(self, suffix: str, **fields: Any) -> Extension[_Ops]:
         """Returns a sibling named `NAME_suffix`, with no hooks. Mappings are merged, other fields replaced."""
         # Always called, since a tracing compiler that had looked at the table would not see it change.
         key = self._add_sibling(suffix, fields)
@@ -242,7 +249,8 @@ def load_inline(
             )
         for operator, function in functions.items():
             extension._callback(kind, operator)(function)
-    return extension.load()
+    ops: Operators = extension.load()
+    return ops
 
 
 def _declare(
@@ -258,7 +266,7 @@ def _declare(
     return Handle(_fields.declare(name, fields, root, inline), depends=handles)
 
 
-def _with_handle(handle: Handle, declared_siblings: Mapping[str, Mapping[str, Any]] = {}) -> Extension:
+def _with_handle(handle: Handle, declared_siblings: Mapping[str, Mapping[str, Any]] = {}) -> Extension[Any]:
     extension = Extension.__new__(Extension)
     extension._adopt(handle, declared_siblings)
     return extension

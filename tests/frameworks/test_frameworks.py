@@ -62,7 +62,10 @@ def test_all_three_frameworks_work_in_one_process(examples):
         """
     )
 
-    assert printed.splitlines()[-2:] == ["8.0 8.0 8", "12.0 12.0 (x, exponent)"]
+    assert printed.splitlines()[-2:] == [
+        "8.0 8.0 8",
+        "12.0 12.0 (x: 'paddle.Tensor', exponent: 'float') -> 'list[typing.Any]'",
+    ]
 
 
 def test_a_taken_paddle_name_is_an_error_and_a_loaded_library_is_adopted(examples):

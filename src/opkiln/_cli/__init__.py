@@ -13,7 +13,7 @@ from opkiln._base.errors import OpkilnError
 from opkiln._cli import run
 
 # Each is a module here, with an `add_to`.
-_COMMANDS = ("run", "build", "warm", "explain", "doctor", "audit", "cache", "init")
+_COMMANDS = ("run", "build", "warm", "explain", "doctor", "audit", "cache", "init", "stubs")
 
 
 def make_parser(chosen: str = "") -> argparse.ArgumentParser:

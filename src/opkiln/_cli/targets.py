@@ -15,7 +15,7 @@ HELP = "an opkiln.toml, its folder, the root of its project, or an installed pac
 
 
 def requests_in(target: str, names: Sequence[str] = ()) -> list[Request]:
-    declared = Declarations(_file_of(target))
+    declared = Declarations(file_of(target))
     return [declared.request(name) for name in names or declared.requests]
 
 
@@ -28,7 +28,7 @@ def title_of(request: Request) -> str:
     return f"{request.name} ({request.audience.cpu_level})" if request.audience.cpu_level else request.name
 
 
-def _file_of(target: str) -> str:
+def file_of(target: str) -> str:
     if os.path.isfile(target) or os.path.isfile(os.path.join(target, FILE_NAME)):
         return target
     # A project's root stands for its one package.

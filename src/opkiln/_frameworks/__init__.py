@@ -10,6 +10,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -26,6 +27,18 @@ Callbacks = dict[tuple[str, str], Any]
 """The functions of `ext.shape`, `ext.vjp` and `ext.jvp`, and a vjp's `saves`, by that word and the operator's name."""
 
 
+class Registration(Protocol):
+    """Claims that the framework may be able to take back, for the next build of their extension."""
+
+    path: str
+
+    def obstacle(self) -> str | None:
+        """Returns why they cannot be taken back, or None if they can."""
+
+    def watching_hook(self) -> AbstractContextManager[None]:
+        """Is around each hook, whose registrations are taken back too."""
+
+
 class Opened(NamedTuple):
     """A library that is in the process."""
 
@@ -38,10 +51,16 @@ class Opened(NamedTuple):
     """What it registered for good, such as "the namespace 'fused'"."""
     activate: Callable[[Request, Callbacks, object], None] | None = None
     """Called at each load, before the hooks, and when a callback is added. Raises LoadError."""
+    registration: Registration | None = None
 
 
 class LoadContext(Protocol):
     """What the loader offers to an adapter that opens a library."""
+
+    earlier: Registration | None
+    """That of the build which this one is to replace."""
+    is_same_declaration: bool
+    """Whether only the code of that build differs."""
 
     def owner_of(self, claim: str) -> str | None:
         """Describes the extension of this process that has made a claim."""
@@ -51,8 +70,13 @@ class LoadContext(Protocol):
 
     def remember(self, value: object) -> None: ...
 
-    def abort_message(self, prepare: Callable[[Any], None] | None = None, state: object = None) -> str | None:
-        """Loads the library in a new process, after `prepare(state)`. Returns what that said, if it aborted."""
+    def abort_message(
+        self, prepare: Callable[[Any], None] | None = None, state: object = None, must_load: bool = False
+    ) -> str | None:
+        """Loads the library in a new process, after `prepare(state)`. Returns what that said, if it aborted.
+
+        With `must_load`, any other failure raises OSError.
+        """
 
 
 class Runtime(Protocol):

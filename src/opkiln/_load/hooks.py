@@ -86,7 +86,9 @@ class Hooks:
         self._failed = None
         try:
             _running[loaded, identity] = threading.get_ident()
-            self.functions[identity](self._ops)
+            registration = loaded.opened.registration
+            with registration.watching_hook() if registration else contextlib.nullcontext():
+                self.functions[identity](self._ops)
             _finished.add((loaded, identity))
         except Exception:
             self._failed = identity

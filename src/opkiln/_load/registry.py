@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opkiln import _gpu, _platform
-from opkiln._base.errors import LoadError
+from opkiln._base.errors import LoadError, UnavailableError
 from opkiln._base.forks import registering
 from opkiln._base.graph import walk
 from opkiln._base.settings import Settings
@@ -38,6 +38,8 @@ class Loaded:
 
 _registry: dict[tuple[str, str], Loaded] = {}
 """By digest and framework."""
+_replaced: list[str] = []
+"""The libraries whose registrations were taken back."""
 
 
 def load(
@@ -51,6 +53,8 @@ def load(
         from opkiln._resolve.conflicts import require_no_conflicts
 
         require_no_conflicts(request.name, request.package)
+    if not force:
+        _require_replaceable(request, settings, known)
     resolved = resolve(request, settings, force, known)
     opened = [_open(each, settings) for each in walk([resolved], lambda each: each.dependencies)]
     return opened[-1], resolved.library
@@ -59,8 +63,12 @@ def load(
 class _LoadContext:
     """The `LoadContext` of `_frameworks`."""
 
-    def __init__(self, library: Library, settings: Settings) -> None:
+    def __init__(
+        self, library: Library, settings: Settings, request: Request, earlier: Loaded | None
+    ) -> None:
         self._path, self._cache_dir = library.path, settings.cache_dir
+        self.earlier = earlier.opened.registration if earlier else None
+        self.is_same_declaration = earlier is not None and earlier.request.flattened() == request.flattened()
         self._key = digest.of_value(["opened", library.digest])
 
     def owner_of(self, claim: str) -> str | None:
@@ -74,10 +82,13 @@ class _LoadContext:
         for store in readable_stores(self._cache_dir):
             store.write_note(self._key, value)
 
-    def abort_message(self, prepare: Callable[[Any], None] | None = None, state: object = None) -> str | None:
+    def abort_message(
+        self, prepare: Callable[[Any], None] | None = None, state: object = None, must_load: bool = False
+    ) -> str | None:
         from opkiln._load.trial import abort_message
 
-        return abort_message(self._path, prepare, state)
+        without = [*_replaced, *([self.earlier.path] if self.earlier else [])]
+        return abort_message(self._path, prepare, state, without, must_load)
 
 
 def _open(resolved: Resolved, settings: Settings) -> Loaded:
@@ -94,13 +105,23 @@ def _open(resolved: Resolved, settings: Settings) -> Loaded:
         runtime = framework.runtime()
         with registering():
             if key not in _registry:
-                _check(resolved, runtime)
+                _check(resolved)
+                earlier = _earlier_build(resolved, runtime)
+                if earlier and _platform.loader().is_loaded(library.path):
+                    from opkiln._load.replacing import copy_of
+
+                    library = copy_of(library)
                 if library.record["companions"]:
                     from opkiln._load.sonames import with_unique_sonames
 
                     library = with_unique_sonames(library, settings)
                 with _platform.loader().keeping_float_modes():
-                    opened = _open_with_gpu_libraries(runtime, library, _LoadContext(library, settings))
+                    opened = _open_with_gpu_libraries(
+                        runtime, library, _LoadContext(library, settings, request, earlier)
+                    )
+                if earlier and earlier.opened.registration:
+                    _replaced.append(earlier.opened.registration.path)
+                    del _registry[next(each for each, loaded in _registry.items() if loaded is earlier)]
                 _registry.setdefault(key, Loaded(request, library, opened))
             return _registry[key]
     except (LoadError, OSError, ImportError) as error:
@@ -140,21 +161,44 @@ def _built_here(resolved: Resolved) -> Loaded | None:
     )
 
 
-def _check(resolved: Resolved, runtime: Runtime) -> None:
+def _builds_of(request: Request) -> list[Loaded]:
+    """Returns the builds of the same extension that have registered something."""
+    others = (other for other in list(_registry.values()) if other.opened.claims)
+    return [o for o in others if (o.request.name, o.request.root) == (request.name, request.root)]
+
+
+def _earlier_build(resolved: Resolved, runtime: Runtime) -> Loaded | None:
+    """Returns the extension's build that has made the same claims. Raises LoadError if it cannot give them up."""
+    claims = set(runtime.claims(resolved.library))
+    for other in _builds_of(resolved.request):
+        if shared := claims.intersection(other.opened.claims):
+            from opkiln._load.replacing import refusal
+
+            if reason := refusal(other.request, other.opened, min(shared), resolved.request):
+                raise LoadError(reason)
+            return other
+    return None
+
+
+def _require_replaceable(request: Request, settings: Settings, known: Known | None) -> None:
+    """Spares the compile of an edit that could not be loaded."""
+    for other in _builds_of(request):
+        from opkiln._load.replacing import refusal_of_sources
+
+        if reason := refusal_of_sources(other.request, other.opened, request):
+            try:
+                resolve(request, settings._replace(jit=False), known=known)
+            except UnavailableError:
+                raise LoadError(f"cannot load extension {request.name!r}: {reason}") from None
+
+
+def _check(resolved: Resolved) -> None:
     """Raises LoadError if the library does not fit this machine, or what this process has loaded."""
     request, library, framework, _ = resolved
     if reasons := judge(library.record, TO_LOAD, framework.facts):
         is_for_elsewhere = judge(library.record, Need(), framework.facts)
         remedy = " Build it for this machine: check its flags and architectures." if is_for_elsewhere else ""
         raise LoadError(f"{'' if is_for_elsewhere else 'it '}{'; '.join(reasons)}.{remedy}")
-    claims = set(runtime.claims(library))
-    for other in _registry.values():
-        same_extension = (other.request.name, other.request.root) == (request.name, request.root)
-        if same_extension and (shared := claims.intersection(other.opened.claims)):
-            raise LoadError(
-                f"it has changed, but its earlier build has registered {min(shared)} in this process, "
-                f"and {framework.name} cannot take that back. Restart the process to use the new code."
-            )
     if request.library and (
         _platform.loader().is_replaced(library.path)
         or any(

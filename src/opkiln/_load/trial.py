@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from opkiln import _platform
@@ -22,27 +23,37 @@ _RUNTIME = re.compile(r"lib(c|m|dl|rt|pthread|util|gcc_s|stdc\+\+|c\+\+(abi)?|g?
 
 
 def abort_message(
-    path: str, prepare: Callable[[Any], None] | None = None, state: object = None
+    path: str,
+    prepare: Callable[[Any], None] | None = None,
+    state: object = None,
+    without: Collection[str] = (),
+    must_load: bool = False,
 ) -> str | None:
     """Returns what the process said if loading aborted it; None if it did not, or if that cannot be told.
 
-    The process first loads those of our libraries that could clash with this one, then calls `prepare(state)`.
+    The process first loads those of our libraries that could clash with this one, but for those `without` names,
+    and then calls `prepare(state)`. With `must_load`, whatever else keeps it from loading this one raises OSError.
     """
-    if not (argv := processes.script_command(trial_process.__file__)):
-        return None
+    argv, said, reached, status = processes.script_command(trial_process.__file__), "", "", 0
     trial = {
         "path": [folder for folder in sys.path if isinstance(folder, str)],
-        "libraries": _related_to(path),
+        "libraries": [other for other in _related_to(path) if other not in without],
         "prepare": prepare and [prepare.__module__, prepare.__name__, state],
         "library": path,
     }
-    try:
-        done = processes.capture(argv, _SECONDS, given=json.dumps(trial).encode())
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    _, reached, said = done.stderr.decode(errors="replace").partition(LOADING)
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if argv:
+            done = processes.capture(argv, _SECONDS, given=json.dumps(trial).encode())
+            (_, reached, said), status = (
+                done.stderr.decode(errors="replace").partition(LOADING),
+                done.returncode,
+            )
     # Where SIGCHLD is ignored, every exit status reads 0.
-    aborted = done.returncode == -signal.SIGABRT or (not done.returncode and "terminat" in said)
+    aborted = status == -signal.SIGABRT or (not status and "terminat" in said)
+    if must_load and SURVIVED not in said and not (reached and aborted):
+        raise OSError(
+            said or "it could not be tried in a new process first. Restart the process to use the new code."
+        )
     return said if reached and aborted and SURVIVED not in said else None
 
 

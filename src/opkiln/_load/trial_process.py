@@ -22,7 +22,11 @@ def _main() -> None:
         module, function, state = trial["prepare"]
         getattr(importlib.import_module(module), function)(state)
     os.write(2, LOADING.encode())
-    _load(trial["library"])
+    try:
+        ctypes.CDLL(trial["library"])
+    except OSError as error:
+        os.write(2, os.fsencode(str(error)))
+        os._exit(1)
     os.write(2, SURVIVED.encode())
     os._exit(0)
 

@@ -22,6 +22,7 @@ class Schema:
     def __init__(self, rule: Rule, registrations: Sequence[abi.Registration]) -> None:
         """Pairs the rule's arguments with the kernels' parameters. Raises RuleError if they do not agree."""
         self.name, self.first = rule.name, registrations[0]
+        self.rule, self.registrations = rule, registrations
         kernels = [kernel for found in registrations for kernel in found.kernels]
         changed = {
             a.name for a, role in zip(rule.inputs, kernels[0].roles, strict=False) if role == abi.IN_OUT

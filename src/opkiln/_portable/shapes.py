@@ -79,7 +79,7 @@ class ShapeRule:
                     f"has {len(shape)} dimensions, but a strided array may have {abi.MOST_STRIDED_AXES}."
                 )
                 parameter.refuse(f"{problem} Merge some.", item)
-        sizes = _Sizes(schema, inputs, arithmetic)
+        sizes = Sizes(schema, inputs, arithmetic)
         sizes.known.update((name, (inputs[p.position], None)) for name, p in self.integers.items())
         sizes.match(self.singles, None)
         self._match_items(inputs, sizes)
@@ -92,7 +92,7 @@ class ShapeRule:
                 parameter.refuse(f"is {parameter.text}, but @ext.shape gave it the shape {shape}.")
         return found
 
-    def _match_items(self, inputs: Sequence[Any], sizes: _Sizes) -> None:
+    def _match_items(self, inputs: Sequence[Any], sizes: Sizes) -> None:
         if not self.lists:
             return
         first, shared = self.lists[0], sizes.known
@@ -140,7 +140,7 @@ class ShapeRule:
                     raise RuleError(f"{listed.text} has no item {index}. The first is 0.", parameter.column)
 
 
-class _Sizes:
+class Sizes:
     """What the names of a rule stand for in one call."""
 
     def __init__(self, schema: Schema, inputs: Sequence[Any], arithmetic: Arithmetic) -> None:
@@ -148,8 +148,8 @@ class _Sizes:
         self.known: dict[str, tuple[Any, Place | None]] = {}
         """Each name's value, and the array that gave it."""
 
-    def match(self, parameters: Sequence[Parameter], item: int | None) -> None:
-        """Learns the names that the parameters give, and checks their shapes."""
+    def learn(self, parameters: Sequence[Parameter], item: int | None) -> list[tuple[Parameter, Shape]]:
+        """Learns the names that the parameters give. Returns the shape of each that is not None."""
         given = [
             (p, self._shape_in_call(p, item)) for p in parameters if self._inputs[p.position] is not None
         ]
@@ -166,8 +166,12 @@ class _Sizes:
                 elif isinstance(size, str):
                     self.known.setdefault(size, (shape[start], (parameter, item)))
                 start = end
+        return given
+
+    def match(self, parameters: Sequence[Parameter], item: int | None) -> None:
+        """Learns the names that the parameters give, and checks their shapes."""
         holds = self._arithmetic["holds"]
-        for parameter, shape in given:
+        for parameter, shape in self.learn(parameters, item):
             due = self.shape(parameter)
             if len(shape) != len(due) or not all(
                 a is b or holds(a == b) for a, b in zip(shape, due, strict=True)

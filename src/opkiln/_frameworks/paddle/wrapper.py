@@ -22,14 +22,34 @@ _BUILT_IN_ATTRIBUTES = (
     "with_quant_attr",
 )
 
+# By Paddle's numbers for them.
+_ATTRIBUTE_TYPES = {
+    0: "int",
+    1: "float",
+    2: "str",
+    6: "bool",
+    9: "int",
+    15: "float",
+    **{
+        number: f"collections.abc.Sequence[{kind}]"
+        for number, kind in ((3, "int"), (4, "float"), (5, "str"), (11, "int"))
+    },
+}
+
 
 def wrap(name: str) -> Callable[..., Any]:
     proto = OpProtoHolder.instance().get_op_proto(name)
     inputs = [item.name for item in proto.inputs]
-    attributes = [item.name for item in proto.attrs if item.name not in _BUILT_IN_ATTRIBUTES]
+    parameters = [_parameter(each, _tensor_type(each, "collections.abc.Sequence")) for each in inputs]
+    parameters += [
+        _parameter(item.name, _ATTRIBUTE_TYPES.get(item.type, "typing.Any"))
+        for item in proto.attrs
+        if item.name not in _BUILT_IN_ATTRIBUTES
+    ]
     output_count = len(proto.outputs)
+    returned = _tensor_type(proto.outputs[0].name, "list") if output_count == 1 else "list[typing.Any]"
     input_of_output = core.eager._get_custom_operator_inplace_map(name)
-    signature = inspect.Signature([_parameter(declared) for declared in (*inputs, *attributes)])
+    signature = inspect.Signature(parameters, return_annotation=returned)
     arity = len(signature.parameters)
 
     def call(*arguments: Any, **named: Any) -> Any:
@@ -57,6 +77,13 @@ def wrap(name: str) -> Callable[..., Any]:
     return marked
 
 
-def _parameter(declared: str) -> inspect.Parameter:
+def _tensor_type(declared: str, sequence: str) -> str:
+    text = f"{sequence}[paddle.Tensor]" if "@VECTOR" in declared else "paddle.Tensor"
+    return text + " | None" * ("@OPTIONAL" in declared)
+
+
+def _parameter(declared: str, annotation: str) -> inspect.Parameter:
     name = declared.partition("@")[0].lower()
-    return inspect.Parameter(name + "_" * keyword.iskeyword(name), inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return inspect.Parameter(
+        name + "_" * keyword.iskeyword(name), inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation
+    )

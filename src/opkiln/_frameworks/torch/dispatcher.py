@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import re
 from collections.abc import Collection, Iterable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -14,7 +14,11 @@ from opkiln._base.errors import LoadError
 from opkiln._formats import Library
 from opkiln._frameworks import LoadContext
 from opkiln._frameworks.torch import private
+from opkiln._frameworks.torch.reloading import Build
 from opkiln._frameworks.torch.replay import register_again
+
+if TYPE_CHECKING:
+    from opkiln._frameworks.literals import Literals
 
 _TORCHS_NAMESPACES = ("aten", "prim", "prims")
 _UNKNOWN = "operators of the dispatcher"
@@ -27,11 +31,14 @@ def claims(library: Library) -> list[str]:
     return named if blocks["foreseeable"] else [*named, _UNKNOWN]
 
 
-def register(library: Library, context: LoadContext) -> tuple[dict[str, Any], Collection[str]]:
-    """Loads the library, and returns its operators by bare name, and its claims."""
+def register(library: Library, context: LoadContext) -> tuple[dict[str, Any], Collection[str], Build]:
+    """Loads the library, and returns its operators by bare name, its claims, and what can take them back."""
     # Listing every operator takes longer than the rest of a warm load, so what was learnt is kept.
     learnt = context.recall()
-    if _platform.loader().is_loaded(library.path):
+    earlier = context.earlier if isinstance(context.earlier, Build) else None
+    if earlier:
+        learnt = _learn(library, _replace(earlier, library, context))
+    elif _platform.loader().is_loaded(library.path):
         learnt = learnt or _learn(library, _adopted(library))
     elif learnt:
         for namespace in learnt["owned"]:
@@ -47,17 +54,16 @@ def register(library: Library, context: LoadContext) -> tuple[dict[str, Any], Co
     found = {}
     for namespace, _, name in (operator.partition("::") for operator in qualified):
         found[name] = getattr(getattr(torch.ops, namespace), name)
-    return found, [*claims(library), *map(_namespace, learnt["owned"]), *map(_operator, operators)]
+    made = [*claims(library), *map(_namespace, learnt["owned"]), *map(_operator, operators)]
+    return found, made, Build(library, operators, earlier)
 
 
 def _learn(library: Library, operators: list[str]) -> dict[str, list[str]]:
     blocks = library.record["contents"]["dispatcher"]
     owned = blocks["owned"]
     if not blocks["foreseeable"]:
-        from opkiln._frameworks.literals import Literals
-
         # A library has the name of the file in which it claims a namespace, since torch is told it.
-        literals = Literals(library.path)
+        literals = _literals(library.path)
         namespaces = {*owned, *(operator.partition("::")[0] for operator in operators)}
         owned = [
             namespace
@@ -87,10 +93,31 @@ def _discover(library: Library, context: LoadContext) -> list[str]:
     return sorted(_in_namespaces(added, namespaces) if blocks["foreseeable"] else added)
 
 
+def _replace(earlier: Build, library: Library, context: LoadContext) -> list[str]:
+    """Loads a build in place of the earlier one, and returns its operators."""
+    others = _all_operators().difference(earlier.operators)
+    state = _state_of(others, None)
+    literals = _literals(earlier.path)
+    for found in state.values():
+        found["owner"] = (
+            None
+            if found["owner"] and literals.has_whole(found["owner"].rpartition(":")[0])
+            else found["owner"]
+        )
+    if (message := earlier.replace_by(library, context, state)) is not None:
+        _refuse_for(message, context)
+    return sorted(_all_operators() - others)
+
+
 def _try_elsewhere(
     library: Library, context: LoadContext, operators: Collection[str], namespaces: set[str] | None
 ) -> None:
     """Raises if the library aborts a trial process in which these namespaces, or else all, are as they are here."""
+    if (message := context.abort_message(register_again, _state_of(operators, namespaces))) is not None:
+        _refuse_for(message, context)
+
+
+def _state_of(operators: Collection[str], namespaces: set[str] | None) -> dict[str, Any]:
     if namespaces is None:
         # A namespace that Python has claimed may have no operator yet.
         claimed = (
@@ -101,21 +128,30 @@ def _try_elsewhere(
     state: dict[str, Any] = {
         name: {"owner": _claimed_at(name), "schemas": list[str]()} for name in namespaces
     }
-    for name in {operator.partition(".")[0] for operator in _in_namespaces(operators, namespaces)}:
-        state[name.partition("::")[0]]["schemas"] += map(str, private.schemas_of(name))
-    if (message := context.abort_message(register_again, state)) is not None:
-        if match := re.search(r"register the namespace (\w+)", message):
-            _refuse(_namespace(match[1]), context, _earlier_place(message))
-        if match := re.search(r"register an operator \(([\w:.]+)", message):
-            _refuse(_operator(match[1]), context, _earlier_place(message))
-        raise LoadError(f"its registration would abort the process. Correct this:\n{_brief(message)}")
+    for operator in _in_namespaces(operators, namespaces):
+        name, _, overload = operator.partition(".")
+        schemas = (schema for schema in private.schemas_of(name) if schema.overload_name == overload)
+        state[name.partition("::")[0]]["schemas"] += map(str, schemas)
+    return state
+
+
+def _refuse_for(abort_message: str, context: LoadContext) -> NoReturn:
+    if match := re.search(r"register the namespace (\w+)", abort_message):
+        _refuse(_namespace(match[1]), context, _earlier_place(abort_message))
+    if match := re.search(r"register an operator \(([\w:.]+)", abort_message):
+        _refuse(_operator(match[1]), context, _earlier_place(abort_message))
+    raise LoadError(f"its registration would abort the process. Correct this:\n{_brief(abort_message)}")
+
+
+def _literals(path: str) -> Literals:
+    from opkiln._frameworks.literals import Literals
+
+    return Literals(path)
 
 
 def _adopted(library: Library) -> list[str]:
     """Returns the operators of a library that something else loaded, known by their names in its file."""
-    from opkiln._frameworks.literals import Literals
-
-    owned, literals = library.record["contents"]["dispatcher"]["owned"], Literals(library.path)
+    owned, literals = library.record["contents"]["dispatcher"]["owned"], _literals(library.path)
 
     def is_ours(operator: str) -> bool:
         namespace, _, name = operator.partition(".")[0].partition("::")
@@ -151,7 +187,7 @@ def _refuse(claim: str, context: LoadContext, place: str) -> NoReturn:
     raise LoadError(
         f"it registers {claim}, which {owner} has registered in this process, and torch would abort. "
         "Load only one of the two, or give this one its own namespace: "
-        "one that is taken from TORCH_EXTENSION_NAME follows the extension's name. After an edit, restart the process."
+        "one that is taken from TORCH_EXTENSION_NAME follows the extension's name."
     ) from None
 
 

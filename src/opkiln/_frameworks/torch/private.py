@@ -26,12 +26,14 @@ NAMES = {
     "current_level": "_C._functorch.current_level",
     "destroy_library": "library.Library._destroy",
     "dispatch_library": "_C._dispatch_library",
+    "forget_packets": "library._clear_torch_ops_cache",
     "has_function_mode": "_C._is_torch_function_mode_enabled",
     "increment_version": "_C._increment_version",
     "is_any_autocast_on": "_C._is_any_autocast_enabled",
     "is_old_batch": "_C._functorch.is_legacy_batchedtensor",
     "is_profiling": "autograd._profiler_enabled",
     "is_tracing": "_C._is_tracing",
+    "kept_libraries": "library._keep_alive",
     "python_kernels": "library._impls",
     "register_fake": "library.Library._register_fake",
     "schemas_of": "_C._jit_get_schemas_for_operator",
@@ -97,7 +99,14 @@ def disconnect(overload: Any, refuse: Any) -> None:
     overload._op = overload._op_dk = overload.overloadpacket._op = refuse
     vars(overload).pop("_handle", None)
     # Inductor fills in a call's defaults from this, which knows an operator by its name alone.
-    torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((overload._schema.name, ""), None)
+    torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.pop(
+        (overload._schema.name, overload._schema.overload_name), None
+    )
+
+
+def has_kernel(library: Any, start: str) -> bool:
+    """Tells whether a library of Python's has a kernel whose "namespace/operator/key" starts so."""
+    return library.m is not None and any(name.startswith(start) for name in library._op_impls)
 
 
 def allow_overriding(library: Any) -> None:

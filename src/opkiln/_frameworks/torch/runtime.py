@@ -30,14 +30,17 @@ def open_library(library: Library, context: LoadContext) -> Opened:
         )
     found: dict[str, Any] = {}
     claims: Collection[str] = ()
+    build = None
     if contents["dispatcher"]:
         from opkiln._frameworks.torch.dispatcher import register
 
-        found, claims = register(library, context)
+        found, claims, build = register(library, context)
     elif not contents["module"]:
         _platform.loader().open_library(library.path)
     module = modules.import_module(library) if contents["module"] else None
     if module:
         found |= {name: getattr(module, name) for name in modules.public_names(module)}
     hint = "Bind it in PYBIND11_MODULE(TORCH_EXTENSION_NAME, m), or define it in TORCH_LIBRARY."
-    return Opened(found, found.__getitem__, hint, module, claims)
+    if build:
+        build.module = module
+    return Opened(found, found.__getitem__, hint, module, claims, registration=build)

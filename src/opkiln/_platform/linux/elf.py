@@ -25,6 +25,7 @@ _OBJECT_FILE, _SHARED_FILE = 1, 3
 _LOCAL, _WEAK = 0, 2
 _FUNCTION, _SOURCE_FILE, _INDIRECT_FUNCTION = 2, 4, 10
 _INTERNAL, _HIDDEN = 1, 2
+_VARIABLE = 1
 _SYMBOL = struct.Struct("<IBBH16x")
 _WORD = struct.Struct("<I")
 # Up to this many names, a scan of the strings for each is faster than one walk over all symbols.
@@ -89,6 +90,15 @@ class ElfFile:
     def static_symbols(self) -> list[Symbol]:
         """Returns the full symbol table, which is empty if the file is stripped."""
         return self._symbols(_SYMTAB)
+
+    def variables(self, part: str) -> list[tuple[str, int]]:
+        rows = ((table, row) for table in self._of_kind(_SYMTAB) for row in self._rows(table, "<IB3xQ8x"))
+        found = (
+            (self._string(table, name), value)
+            for table, (name, info, value) in rows
+            if info % 16 == _VARIABLE
+        )
+        return [(name, value) for name, value in found if part in name]
 
     def needed(self) -> list[str]:
         return self._dynamic_strings(_NEEDED)

@@ -36,6 +36,11 @@ def loaded_as(name: str) -> str | None:
         return None
 
 
+def base_of(path: str) -> int:
+    """Returns where a loaded library is in memory."""
+    return int(_LinkMap.from_address(ctypes.CDLL(path, os.RTLD_NOLOAD)._handle).base or 0)
+
+
 def is_replaced(path: str) -> bool:
     """Returns whether this process has mapped an earlier file of this name, which dlopen would hand out again."""
     with open("/proc/self/maps", "rb") as maps:

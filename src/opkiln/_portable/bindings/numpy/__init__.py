@@ -18,15 +18,15 @@ from opkiln._portable.parameters import Parameter
 
 def bind(operator: Operator) -> Bound:
     def in_python(arguments: Sequence[Any], padded: bool) -> Any:
-        return operator.schema.returned(arguments, direct.run(operator, _ARRAYS, arguments, padded), padded)
+        return operator.schema.returned(arguments, direct.run(operator, ARRAYS, arguments, padded), padded)
 
     # The native entry hands back what it does not take, which may be another framework's call.
-    if native := native_function(operator, _ARRAYS, operator.on_other):
+    if native := native_function(operator, ARRAYS, operator.on_other):
         operator.on_numpy, operator.ndarray = native, np.ndarray
     return in_python
 
 
-class _Arrays:
+class NumpyArrays:
     module = np
 
     def accept(self, parameter: Parameter, item: int | None, value: Any) -> Any:
@@ -79,7 +79,7 @@ class _Arrays:
         return None
 
 
-_ARRAYS = _Arrays()
+ARRAYS = NumpyArrays()
 
 
 @functools.cache
