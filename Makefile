@@ -11,6 +11,7 @@ demo: export OPKILN_CACHE_DIR = $(DEMO_CACHE)
 demo: $(VENV)/.demo
 	@$(BIN)/python -m opkiln cache clear >/dev/null
 	@echo "A portable operator:" && $(BIN)/python examples/portable/train.py
+	@echo "A CUDA kernel, with no GPU:" && OPKILN_EMULATE=1 $(BIN)/python examples/softmax/main.py
 	@for run in cold warm; do echo "A torch extension, $$run:" && $(BIN)/python examples/quickstart/main.py || exit; done
 
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder

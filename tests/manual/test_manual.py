@@ -33,8 +33,16 @@ EXPECTED = {
         "jax: the loss falls from 1.72 to 0.02",
         "from the build",
         "from the cache",
+        "it agrees with torch: True",
     ],
     "getting-started.md": ["tensor([-0.7500,  0.5000]) cache", "1 passed"],
+    "debugging.md": [
+        "index 4 of 'x' is out of bounds",
+        "sums.cu:8: race on shared memory: this write and the read at",
+        "[ 6. 22.]",
+        "x = float32[2, 33]",
+        "1 passed",
+    ],
     "torch-loader.md": ["loaded", "greeter "],
     "clusters.md": ["mypkg  pushed", "mypkg  remote"],
     "recipes.md": ["9.0"],
@@ -62,6 +70,7 @@ def script_for(page, folder):
                 file.write(text)
         elif language != "text":
             assert language in ("sh", "dockerfile"), f"nothing runs this block:\n{text}"
+            text = re.sub(r"(?m)^(.*)  # fails$", r"if \1 2>&1; then exit 1; fi", text)
             lines += [text] if language == "sh" else re.findall(r"(?m)^RUN (.*opkiln.*)", text)
             is_in_python = False
     return "\n".join(lines)

@@ -48,7 +48,7 @@ class Comparer:
                 index = tuple(wrong[0].tolist())
                 raise Failure(
                     call,
-                    f"{name}{list(index)} is {one[index]}{when}, but {source} gives {other[index]} "
+                    f"{name}{list(index)} is {one[index]!s}{when}, but {source} gives {other[index]!s} "
                     f"({len(wrong)} of {one.size} differ).",
                 )
 
