@@ -44,7 +44,7 @@ void launches(In<int> x, Out<int> y) {
          1, 0, stream()>>>(out, 2);
   void (*const table[])(int *) = {plain};
   if (x.size()) (table[0])<<<1, 1, 0, stream()>>>(out);
-  else table[0]<<<1, 1, 0, stream()>>>(nullptr);
+  else table[0] << <1, 1, 0, stream() >> > (nullptr);
   for (int i = 0; i < 3; ++i) apply<<<1, 1, 0, stream()>>>([=] __device__() { *out += 1000; });
   int *copy = out;
   void *arguments[] = {&copy};

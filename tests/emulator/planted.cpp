@@ -1,4 +1,4 @@
-// Each operator but `right` has one bug, which shows only for some inputs. test_check.py says what must be reported.
+// Each operator but `right`, `sum` and `take` has one bug, which shows only for some inputs. test_check.py says what must be reported.
 #include <opkiln/op.h>
 
 using opkiln::In, opkiln::Out, opkiln::StridedIn;
@@ -67,6 +67,23 @@ void mixes_rows(In<float> x, Out<float> y) {
   for (int64_t i = 0; i < x.size(); ++i) y[i] = x[i] - x[0];
 }
 OPKILN_OP("mixes_rows(x[*, d]) -> y[*, d]", mixes_rows);
+
+void copies_one_more(In<float> x, Out<float> y) {
+  for (int64_t i = 0; i <= x.size(); ++i) y.data()[i] = x.data()[i];
+}
+OPKILN_OP("copies_one_more(x[n]) -> y[n]", copies_one_more);
+
+void largest(In<float> x, Out<float> y) {
+  y[0] = 0;
+  for (float each : x) y[0] = each > y[0] ? each : y[0];
+}
+OPKILN_OP("largest(x[9]) -> y[]", largest);
+
+void sum(In<float> x, Out<float> y) {
+  y[0] = 0;
+  for (float each : x) y[0] += each;
+}
+OPKILN_OP("sum(x[n]) -> y[]", sum);
 
 void take(In<float> x, In<int32_t> at, Out<float> y) {
   OPKILN_CHECK(x.size() != 7, "a kernel's own refusal is no bug");

@@ -26,6 +26,7 @@ X = np.float32([1, -2, 3, 4])
 PLANTED = {
     "skips_the_tail": (r"output 'y' is unwritten at index \[0\]", [1]),
     "overruns": ("memory beside output 'y' is written to", [1]),
+    "copies_one_more": ("memory beside output 'y' is written to", [1]),
     "reads_past": ("y.*(unwritten|with other bytes around its arrays)", [1]),
     "changes_its_input": ("argument 'x' is changed, but it is no InOut", [1]),
     "ignores_strides": (r"y\[1\] is .* for views", [2]),
@@ -67,6 +68,12 @@ def test_it_passes_a_right_operator_and_gives_the_reference_the_examples_kind_of
     check(ext.ops.right, torch.tensor(X), reference=lambda x: seen.add((x.dtype, x.numel())) or x.mul(2))
 
     assert seen >= {(dtype, size) for dtype in (torch.float32, torch.float64) for size in (0, 1, 7, 66_001)}
+
+
+def test_it_tries_numbers_of_one_sign_and_allows_for_terms_that_cancel():
+    check(ext.ops.sum, np.linspace(-1, 1, 8, dtype=np.float32), reference=np.sum, frameworks=[])
+    with pytest.raises(AssertionError, match="but the reference gives -"):
+        check(ext.ops.largest, np.linspace(-1, 1, 9, dtype=np.float32), reference=np.max, frameworks=[])
 
 
 def test_an_author_says_which_inputs_are_valid():

@@ -161,10 +161,16 @@ def test_debugging_finds_what_a_gpu_leaves_undefined(project, monkeypatch, famil
         "names_an_absent_lane": "y[at] = 0; if (at % 2) __syncwarp(); __syncthreads();",
         "overruns": "y[at + 1] = 0;",
         "overruns_shared": "extern __shared__ int d[]; y[at] = d[at] = 0;",
+        "counts_too_early": f"{share} y[at] = atomicAdd(s, 1);",
+        "overruns_static": "__shared__ int s[32]; s[at] = y[at] = 0;",
+        "returns_in_a_helper": "y[at] = 1; wait(at);",
+        "shares_a_flag": "__shared__ volatile int flag; flag = 1; y[at] = flag;",
         "is_right": f"{share} __syncwarp(); const int mine = s[at ^ 1]; __syncthreads(); y[at] = s[0] + mine;",
     }
 
-    found = faults_of(kernels(project, bodies, "1, 64, 128"))
+    head = "__device__ void wait(int at) { if (at > 9) return; __syncthreads(); }"
+
+    found = faults_of(kernels(project, bodies, "1, 64, 128", head))
 
     where = r", in block \(0, 0, 0\), thread \(\d+, 0, 0\)$"
     for line, name in enumerate(list(bodies)[:3], 3):
@@ -176,6 +182,9 @@ def test_debugging_finds_what_a_gpu_leaves_undefined(project, monkeypatch, famil
     assert "k.cu:8: the mask 0xffffffff names a lane that does not come" in found["names_an_absent_lane"]
     assert found["overruns"].startswith("overruns: index 64 of 'y' is out of bounds")
     assert "k.cu:10: byte 128 of dynamic shared memory is out of bounds" in found["overruns_shared"]
+    assert "race on shared memory" in found["counts_too_early"]
+    assert "an index is out of its array's bounds" in found["overruns_static"]
+    assert found["returns_in_a_helper"] == found["shares_a_flag"] == [1] * 64
     assert found["is_right"] == [at ^ 1 for at in range(64)]
 
 
@@ -213,6 +222,28 @@ def test_a_ctypes_extension_is_emulated_and_its_library_is_not_taken_for_a_real_
         ext.ops.run((ctypes.c_int * 2)(-1, 0))
     elsewhere = f"opkiln.Extension('copy', framework='ctypes', library={str(ext.build())!r}).load()"
     assert "built with OPKILN_EMULATE=1" in project.fail(elsewhere, OPKILN_EMULATE=None)
+
+
+@pytest.mark.parametrize("family", ["gcc", "clang"])
+def test_what_a_cpu_would_do_otherwise_is_emulated_or_a_fault(project, family):
+    project.use(family)
+    head = "__device__ int active() { return __popc(__activemask()); }"
+    bodies = {
+        "shifts": "y[at] = (1u << at) - 1;",
+        "divides": "y[at] = 7 / at;",
+        "follows_null": "y[at] = *(at ? y.data() : nullptr);",
+        "misaligns": "*(float4 *)(y.data() + 1) = *(float4 *)(y.data() + 8);" * (family == "gcc")
+        + "((float4 *)(y.data() + 1))->x = 0;",
+        "branches": "if (at % 4) y[at] = active(); else y[at] = active(); if (at == 9) active(); y[at] += 100 * active();",
+        "reads_unwritten": "__shared__ alignas(32) int s[64]; y[at] = s[at];",
+    }
+
+    found = faults_of(kernels(project, bodies, head=head))
+
+    assert "k.cu:3: a shift by" in found["shifts"] and found["shifts"].endswith("thread (32, 0, 0)")
+    assert "k.cu:4: an integer is divided by zero" in found["divides"]
+    assert "k.cu:5: a null pointer" in found["follows_null"] and "k.cu:6: misaligned" in found["misaligns"]
+    assert found["branches"] == [3208, 3224, 3224, 3224] * 16 and found["reads_unwritten"] == [-1] * 64
 
 
 def test_it_runs_on_the_other_kind_of_cpu(project):

@@ -12,7 +12,7 @@ from opkiln._builder import depfile
 from opkiln._builder.context import BuildContext
 from opkiln._builder.runner import Outcome
 from opkiln._builder.shortcuts import Product, Task
-from opkiln._emulator.rewrite import rewrite
+from opkiln._emulator.rewrite import Rewritten, rewrite
 
 # The emulator's runtime has the functions that this instrumentation calls.
 _WATCH_MEMORY = {
@@ -25,8 +25,7 @@ _WATCH_MEMORY = {
         "-tsan-instrument-read-before-write=1",
     ],
 }
-# A GPU gives the nearest integer for a float that is out of range, and a CPU may not. The runtime has the handler.
-_WATCH_CONVERSIONS = ["-fsanitize=float-cast-overflow", "-fsanitize-recover=float-cast-overflow"]
+_WATCH_OPERATIONS = ("shift-exponent", "integer-divide-by-zero", "alignment", "null")
 _MISSING = re.compile(r"(?m)(error: )(?:(\S+): No such file or directory|'(\S+)' file not found)$")
 _TOOLKITS = re.compile(r"cu[a-z]|nv|mma\.h|nccl|npp|thrust/|cooperative_groups/")
 
@@ -55,25 +54,24 @@ def compile_emulated(context: BuildContext, task: Task) -> Product:
                 _read(text_file),
                 [*dict.fromkeys([*headers, *depfile.read_depfile(rule, context.root)])],
             )
-        text, has_volatile = rewrite(for_device, for_host)
-        Path(text_file).write_text(text, encoding="utf-8", errors="surrogateescape")
-        watches = (has_volatile or context.target.debugs) and not context.target.sanitizes
-        more = _WATCH_MEMORY[context.compilers[task.language].family] if watches else []
+        rewritten = rewrite(for_device, for_host)
+        Path(text_file).write_text(rewritten.text, encoding="utf-8", errors="surrogateescape")
+        more = _watching(context, rewritten)
         outcome = context.run(
-            [
-                *task.argv,
-                *more,
-                *_WATCH_CONVERSIONS,
-                "-w",
-                "-x",
-                "c++-cpp-output",
-                "-c",
-                text_file,
-                "-o",
-                output,
-            ]
+            [*task.argv, *more, "-w", "-x", "c++-cpp-output", "-c", text_file, "-o", output]
         )
     return Product(outcome) if outcome.status else Product(outcome, [output], headers)
+
+
+def _watching(context: BuildContext, rewritten: Rewritten) -> list[str]:
+    """Returns the flags by which the runtime sees what a kernel does. The real sanitizers have their own handlers."""
+    target, checks, flags = context.target, ["float-cast-overflow"], []
+    if not target.sanitizes:
+        checks += [*_WATCH_OPERATIONS, *["bounds"] * target.debugs]
+        flags += _WATCH_MEMORY[context.compilers["cuda"].family] * (rewritten.has_volatile or target.debugs)
+    # Lanes are told apart by their return addresses, which an optimiser would merge or copy.
+    flags += ["-O0"] * rewritten.asks_for_active_lanes
+    return [*flags, *(f"-fsanitize{how}={','.join(checks)}" for how in ("", "-recover"))]
 
 
 def _read(path: str) -> str:

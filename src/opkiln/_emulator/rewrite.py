@@ -10,7 +10,7 @@ from typing import NamedTuple
 _MARKER = re.compile(r'(?m)^# (\d+) "(.*)"((?: \d)*)$')
 _TOKEN = re.compile(
     r"""(?m)^\#.*$ | (?:u8|[uUL])?R"(\w*)\((?s:.*?)\)\1" | "(?:\\.|[^"\\\n])*" | \.?\d(?:'?[\w.])*
-    | '(?:\\.|[^'\\\n])*' | \w+ | <<< | :: | -> | \S""",
+    | '(?:\\.|[^'\\\n])*' | \w+ | <<[ ]?< | :: | -> | \S""",
     re.X,
 )
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
@@ -35,14 +35,17 @@ class Token(NamedTuple):
 class Rewritten(NamedTuple):
     text: str
     has_volatile: bool
+    asks_for_active_lanes: bool
 
 
 def rewrite(text: str, for_host: str | None = None) -> Rewritten:
     """`text` was preprocessed for the device. `for_host` is the same for the host, if the two may differ."""
     source = _Source(_with_host_bodies(text, for_host) if for_host else text)
     has_volatile = False
+    for _, body in _bodies(source):
+        _note_returns(source, body)
     for index, token in enumerate(source.tokens):
-        if token.text == "<<<" and source.word(index - 1) != "operator":
+        if token.text in ("<<<", "<< <") and source.word(index - 1) != "operator":
             _rewrite_launch(source, index)
         elif token.text == "__opkiln_global__":
             _rewrite_kernel(source, index)
@@ -57,7 +60,8 @@ def rewrite(text: str, for_host: str | None = None) -> Rewritten:
         elif token.text in ("(", "static_cast") and index not in source.replaced:
             _rewrite_cast(source, index)
         has_volatile |= token.text == "volatile" and "asm" not in source.word(index - 1)
-    return Rewritten(re.sub(r"\b__assert_fail\b", "opkiln_assert_fail", source.edited()), has_volatile)
+    asks = any(token.text in ("__activemask", "coalesced_threads") for token in source.tokens)
+    return Rewritten(re.sub(r"\b__assert_fail\b", "opkiln_assert_fail", source.edited()), has_volatile, asks)
 
 
 class _Source:
@@ -208,6 +212,14 @@ def _rewrite_kernel(source: _Source, index: int) -> None:
     source.kernels.append(range(body, source.closer(body)))
 
 
+def _note_returns(source: _Source, body: int) -> None:
+    """A thread that returns from a function with a barrier has left, and has not gone past that barrier."""
+    inside = range(body, source.closer(body))
+    if any(source.word(at).startswith(("__syncthreads", "sync")) for at in inside):
+        for at in (at for at in inside if source.word(at) == "return" and source.word(at + 1) == ";"):
+            source.replace(at, at + 1, f"{{ {_OWN}::note_return(); return; }}")
+
+
 def _rewrite_shared(source: _Source, index: int) -> None:
     """A core runs one block at a time, so shared memory is the core's own."""
     first = source.statement_start(index)
@@ -216,7 +228,11 @@ def _rewrite_shared(source: _Source, index: int) -> None:
     storage = [at for at in outer if source.word(at) in ("static", "extern", "__opkiln_shared__")]
     is_dynamic, is_local = "extern" in map(source.word, storage), source.is_in_function(index)
     # gcc ignores the assembler's name of a variable in a template, so a function gets a reference.
-    kept = "static thread_local" if not is_dynamic else "" if is_local else "extern __thread"
+    static = "static thread_local __attribute__((aligned(16)))"
+    kept = static if not is_dynamic else "" if is_local else "extern __thread"
+    for at in (at for at in outer if at > storage[0] and source.word(at) == "alignas"):
+        source.replace(at, at, "__attribute__((aligned")
+        source.insert_after(source.closer(at + 1), "))")
     for at in storage:
         source.replace(at, at, kept if at == index else "")
     if is_dynamic:

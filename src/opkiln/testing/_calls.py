@@ -74,6 +74,14 @@ class Calls:
                 if call
                 else []
             )
+        # A maximum that starts from zero is wrong only if all numbers are negative.
+        for share in ((0, 0.2), (0.8, 1)):
+            call = self._with_sizes({}, share)
+            calls += (
+                filter(None, map(self._allowed, self._in_each_dtype(call._replace(varied=share))))
+                if call
+                else []
+            )
         return sorted(calls, key=lambda call: call.size)
 
     def _variations(self) -> Iterator[tuple[object, dict[str, Any]]]:
@@ -88,7 +96,7 @@ class Calls:
         for rest in rests:
             yield from ((rest, {rest: shape}) for shape in [(), (2, 3), (3, 1, 2), *((n,) for n in _SIZES)])
 
-    def _with_sizes(self, chosen: dict[str, Any]) -> Call | None:
+    def _with_sizes(self, chosen: dict[str, Any], share: tuple[float, float] = (0, 1)) -> Call | None:
         """Returns a call with new numbers, or None if the rule does not allow these sizes."""
         schema, example = self._schema, self._example
         arguments = list(example.arguments)
@@ -105,7 +113,9 @@ class Calls:
         is_large = sum(map(math.prod, (*shapes, *outputs))) > max(_MOST_ELEMENTS, example.size) and chosen
         if is_large or any(size < 0 for shape in shapes for size in shape):
             return None
-        return Call(schema, arguments).with_arrays(list(map(self._like, example.arrays, shapes)))
+        return Call(schema, arguments).with_arrays(
+            [self._like(*pair, share) for pair in zip(example.arrays, shapes, strict=True)]
+        )
 
     def _shape(
         self, parameter: Any, item: int | None, array: Any, arguments: Sequence[Any], chosen: dict[str, Any]
@@ -122,14 +132,14 @@ class Calls:
         sizes.known.update((name, (value, None)) for name, value in (integers | chosen).items())
         return sizes.shape(parameter)
 
-    def _like(self, example: Any, shape: Sequence[int]) -> Any:
-        """Returns doubles from the range of the example's, and of any other kind the example's own."""
+    def _like(self, example: Any, shape: Sequence[int], share: tuple[float, float]) -> Any:
+        """Returns doubles from a share of the range of the example's, and of any other kind the example's own."""
         values = example.ravel() if example.size else np.zeros(1, example.dtype)
         if is_real(example.dtype) and np.isfinite(wide := values.astype(float)).all():
             low, high = sorted(
                 (wide.min(), wide.max()) if wide.min() < wide.max() else (wide[0] / 2, wide[0])
             )
-            return np.asarray(self._random.uniform(low, high, shape))
+            return np.asarray(low + (high - low) * self._random.uniform(*share, shape))
         return np.asarray(values[self._random.integers(len(values), size=shape)])
 
     def _in_each_dtype(self, call: Call) -> Iterator[Call]:

@@ -60,7 +60,13 @@ class Comparer:
         tolerance = 2 ** (-0.6 * bits) if self._tolerance is None else self._tolerance
         one, other = one.astype(complex), other.astype(complex)
         largest = np.abs(other[np.isfinite(other)]).max(initial=0)
-        return np.asarray(np.isclose(one, other, tolerance, tolerance * largest, equal_nan=True))
+        inputs = [np.abs(x.astype(complex)) for x in call.arrays if x.dtype.name in _MANTISSA_BITS]
+        # What is left when terms cancel.
+        terms = max(
+            (x[np.isfinite(x)].max(initial=0) * (x.size / max(one.size, 1)) ** 0.5 for x in inputs), default=0
+        )
+        noise = min(terms * 2.0 ** (1 - bits), terms * 1e-4) * (one.size < call.size)
+        return np.asarray(np.isclose(one, other, tolerance, max(tolerance * largest, noise), equal_nan=True))
 
     def _flat(self, results: Any) -> list[tuple[str, Any]]:
         several = results if len(self._names) > 1 and isinstance(results, tuple | list) else [results]

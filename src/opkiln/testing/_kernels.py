@@ -27,7 +27,7 @@ from opkiln.testing._compare import Comparer, Failure
 
 _GUARD_BYTES = 8192
 _SLOW_SECONDS, _HANG_SECONDS = 0.1, 120
-# As numbers these are NaN or -1, and a large positive one.
+# As numbers, these and the next lower ones are NaN or large and negative, and large and positive.
 _FILLS = (0xFF, 0x5A)
 
 
@@ -192,11 +192,11 @@ def _check_batch(twin: Operator, call: Call, whole: Any, comparer: Comparer) -> 
 
 
 class _Guarded(NumpyArrays):
-    """Gives each array a buffer of its own, in which all other bytes are `fill`."""
+    """Gives each array a buffer of its own, whose other bytes are all alike. They differ from buffer to buffer."""
 
     def __init__(self, fill: int) -> None:
         self._fill = fill
-        self._made: list[tuple[Any, Any]] = []
+        self._made: list[tuple[Any, Any, int]] = []
 
     def empty(self, shape: Sequence[int], dtype: str, device: str) -> Any:
         return self._new(shape, np.dtype(dtype), False)
@@ -210,20 +210,21 @@ class _Guarded(NumpyArrays):
 
     def is_overrun(self, wanted: Any) -> bool:
         """Tells whether anything has written beside an array, or with None beside any."""
-        for array, buffer in self._made:
+        for array, buffer, fill in self._made:
             if wanted is None or array is wanted:
                 raw = array.view(f"V{array.itemsize}")
-                content, raw[...] = raw.copy(), np.void(bytes([self._fill]) * array.itemsize)
-                is_intact, raw[...] = bool((buffer == self._fill).all()), content
+                content, raw[...] = raw.copy(), np.void(bytes([fill]) * array.itemsize)
+                is_intact, raw[...] = bool((buffer == fill).all()), content
                 if not is_intact:
                     return True
         return False
 
     def _new(self, shape: Sequence[int], dtype: Any, as_view: bool) -> Any:
         size = math.prod(shape) * dtype.itemsize * (1 + as_view)
-        buffer = np.full(size + 2 * _GUARD_BYTES + 256, self._fill, np.uint8)
+        fill = (self._fill - len(self._made)) % 256
+        buffer = np.full(size + 2 * _GUARD_BYTES + 256, fill, np.uint8)
         start = _GUARD_BYTES + -buffer.ctypes.data % 256  # aligned as a GPU's memory is
         flat = buffer[start : start + size].view(dtype)
         array = flat[::2].reshape(tuple(shape)[::-1]).T if as_view else flat.reshape(shape)
-        self._made.append((array, buffer))
+        self._made.append((array, buffer, fill))
         return array

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <exception>
+#include <vector>
 
 #include "../include/cuda_runtime.h"
 #include "fibers.h"
@@ -20,6 +21,7 @@ constexpr bool is_strict = false;
 constexpr unsigned most_threads = 1024;
 constexpr size_t usual_shared = 48 << 10, most_shared = 163 << 10, text_bytes = 900;
 constexpr int longest_wait_seconds = 20;
+constexpr int unwritten_byte = 0xff;  // shared memory does not start as zeros, but as NaN or -1
 
 struct Launch {
   Kernel kernel;
@@ -33,12 +35,16 @@ struct Launch {
 
 enum class State : uint8_t { fresh, ready, at_barrier, in_meeting, converging, returned, ended };
 
+// The calls that have led a thread to where it is, the outermost first.
+using Path = std::vector<uintptr_t>;
+
 struct Thread {
   void* context;
   char* stack;
   uint3 index;
   State state;
-  bool vote, is_at_end;
+  bool vote, is_at_end, has_left;
+  const Path* path;
   unsigned mask, present;
   uint64_t value;
   Site site;
@@ -157,12 +163,15 @@ inline bool end_meetings(Block& own, unsigned first, unsigned lanes, unsigned wa
   return any;
 }
 
-// Lanes count as converged if they ask at one place, once no other can go on.
+// Lanes count as converged if they ask by one path, once no other can go on. The earliest in the program go first,
+// since they may yet join the others.
 inline void end_converging(Thread* warp, unsigned lanes, unsigned asking) {
-  const Site site = warp[__builtin_ctz(asking)].site;
+  const Path* first = warp[__builtin_ctz(asking)].path;
+  for (unsigned lane = 0; lane < lanes; ++lane)
+    if (asking >> lane & 1 && *warp[lane].path < *first) first = warp[lane].path;
   unsigned present = 0;
   for (unsigned lane = 0; lane < lanes; ++lane)
-    present |= unsigned(asking >> lane & 1 && is_same(warp[lane].site, site)) << lane;
+    present |= unsigned(asking >> lane & 1 && *warp[lane].path == *first) << lane;
   for (unsigned lane = 0; lane < lanes; ++lane)
     if (present >> lane & 1) warp[lane].present = present, warp[lane].state = State::ready;
 }
@@ -217,8 +226,10 @@ inline bool end_barrier(Block& own) {
 }
 
 inline void run_block(Block& own) {
-  for (unsigned number = 0; number < own.count; ++number)
-    own.threads[number].state = State::fresh, own.threads[number].is_at_end = false;
+  for (Thread* thread = own.threads; thread < own.threads + own.count; ++thread)
+    thread->state = State::fresh, thread->is_at_end = thread->has_left = false;
+  own.claimed_count = own.static_bytes = 0;
+  memset(shared_memory, unwritten_byte, own.launch->dynamic_bytes);
   if (is_strict) note_block_start(own);
   time_t waiting_since = 0;
   for (uint64_t rounds = 1; !has_failed(own); ++rounds) {

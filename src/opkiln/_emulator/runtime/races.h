@@ -22,9 +22,9 @@ struct Access {
   bool is_atomic;
 };
 
-// The last write, the last read, and an earlier read by another thread.
+// The last plain write, the last atomic one, the last read, and an earlier read by another thread.
 struct History {
-  Access write, read, other_read;
+  Access write, change, read, other_read;
 };
 
 struct Accesses {
@@ -118,6 +118,7 @@ __attribute__((noinline)) inline void check_shared(Block& own, const char* addre
   for (size_t at = address - all.start, end = at + bytes; at < end && at < all.bytes; ++at) {
     History& history = all.histories[at];
     const Access* const earlier = conflicts(all, history.write, now)                  ? &history.write
+                                  : conflicts(all, history.change, now)               ? &history.change
                                   : writes && conflicts(all, history.read, now)       ? &history.read
                                   : writes && conflicts(all, history.other_read, now) ? &history.other_read
                                                                                       : nullptr;
@@ -125,14 +126,14 @@ __attribute__((noinline)) inline void check_shared(Block& own, const char* addre
       const uint3 other = own.threads[earlier->thread].index;
       report(own, own.current, place_of(code, site).text,
              "race on shared memory: this %s and the %s at %s by thread (%u, %u, %u) have no barrier between them",
-             writes ? "write" : "read", earlier == &history.write ? "write" : "read",
-             place_of(earlier->code, site).text, other.x, other.y, other.z);
+             writes ? "write" : "read", earlier < &history.read ? "write" : "read", place_of(earlier->code, site).text,
+             other.x, other.y, other.z);
       leave_thread();
     }
     if (!writes && history.read.thread != now.thread &&
         (history.other_read.period != now.period || history.read.thread / 32 != now.thread / 32))
       history.other_read = history.read;
-    (writes ? history.write : history.read) = now;
+    (!writes ? history.read : is_atomic ? history.change : history.write) = now;
   }
 }
 
@@ -165,12 +166,14 @@ void* __tsan_memcpy(void* to, void* from, size_t bytes) __attribute__((alias("__
 void __tsan_atomic_thread_fence(int) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 void __tsan_atomic_signal_fence(int) {}
 
-#define OPKILN_ACCESS(name, bytes, writes)                                                                          \
-  void __tsan_##name##bytes(void* place) { note_access(place, bytes, writes); }                                     \
-  void __tsan_unaligned_##name##bytes(void* place) { note_access(place, bytes, writes); }                           \
-  void __tsan_volatile_##name##bytes(void* place) { opkiln::emulator::yield(), note_access(place, bytes, writes); } \
-  void __tsan_unaligned_volatile_##name##bytes(void* place) {                                                       \
-    opkiln::emulator::yield(), note_access(place, bytes, writes);                                                   \
+#define OPKILN_ACCESS(name, bytes, writes)                                                \
+  void __tsan_##name##bytes(void* place) { note_access(place, bytes, writes); }           \
+  void __tsan_unaligned_##name##bytes(void* place) { note_access(place, bytes, writes); } \
+  void __tsan_volatile_##name##bytes(void* place) {                                       \
+    opkiln::emulator::yield(), note_access(place, bytes, writes, true);                   \
+  }                                                                                       \
+  void __tsan_unaligned_volatile_##name##bytes(void* place) {                             \
+    opkiln::emulator::yield(), note_access(place, bytes, writes, true);                   \
   }
 #define OPKILN_ACCESSES(bytes)      \
   OPKILN_ACCESS(read, bytes, false) \

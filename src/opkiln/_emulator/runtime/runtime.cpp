@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "races.h"
+#include "undefined.h"
 
 __thread uint3 threadIdx, blockIdx;
 __thread dim3 blockDim, gridDim;
@@ -35,7 +36,7 @@ void* work(void* erased) {
   if (const Locked locked; (own = idle_blocks)) idle_blocks = own->next_idle;
   if (!own && !(own = new_block())) return nullptr;
   const dim3 grid = gridDim = launch.grid, size = blockDim = launch.block;
-  own->launch = &launch, own->count = size.x * size.y * size.z, own->claimed_count = own->static_bytes = 0;
+  own->launch = &launch, own->count = size.x * size.y * size.z;
   own->current = most_threads;  // no thread has run on this core yet
   for (unsigned number = 0; number < own->count; ++number)
     own->threads[number].index = {number % size.x, number / size.x % size.y, number / size.x / size.y};
@@ -123,16 +124,20 @@ void launch(Site site, dim3 grid, dim3 size, size_t shared_bytes, const void*) {
 }
 
 bool is_on_device() { return block; }
-void reach_end() { block->threads[block->current].is_at_end = true; }
+void reach_end() { block->threads[block->current].is_at_end = !block->threads[block->current].has_left; }
+void note_return() {
+  if (block) block->threads[block->current].has_left = true;
+}
 void* dynamic_shared() { return shared_memory; }
 
 void claim_shared(const void* declaration, size_t bytes) {
   Block& own = *block;
-  if (own.current || own.claimed_count == sizeof own.claimed / sizeof *own.claimed) return;
+  if (own.claimed_count == sizeof own.claimed / sizeof *own.claimed) return;
   for (size_t index = 0; index < own.claimed_count; ++index)
     if (own.claimed[index] == declaration) return;
   own.claimed[own.claimed_count++] = declaration;
   own.static_bytes += bytes;
+  memset(const_cast<void*>(declaration), unwritten_byte, bytes);
   const size_t limit = own.launch->shared_limit == usual_shared ? usual_shared : most_shared;
   if (own.static_bytes > usual_shared || own.static_bytes + own.launch->dynamic_bytes > limit)
     fault(own.launch->site,
@@ -148,7 +153,7 @@ void fault(Site site, const char* what) {
 
 int meet_block(Site site, bool vote) {
   Thread& thread = own_thread(site);
-  thread.site = site, thread.vote = vote;
+  thread.site = site, thread.vote = vote, thread.has_left = false;
   wait_in(State::at_barrier);
   return int(block->votes);
 }
@@ -167,7 +172,13 @@ Meeting meet_warp(Site site, unsigned mask, uint64_t value) {
 
 unsigned converged_lanes(Site site) {
   Thread& thread = own_thread(site);
-  thread.site = site;
+  Path path;
+  const auto note = [](_Unwind_Context* frame, void* erased) {
+    Path& calls = *static_cast<Path*>(erased);
+    return calls.insert(calls.begin(), _Unwind_GetIP(frame)), _URC_NO_REASON;
+  };
+  _Unwind_Backtrace(note, &path);
+  thread.path = &path;
   wait_in(State::converging);
   return thread.present;
 }
@@ -243,12 +254,4 @@ extern "C" __attribute__((visibility("hidden"))) void opkiln_assert_fail(const c
   if (block) fault({file, int(line)}, what);
   fprintf(stderr, "%s:%u: %s: %s.\n", file, line, function, what);
   abort();
-}
-
-// The compiler calls this before it converts a float to an integer type that does not have its value.
-extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_float_cast_overflow(void* place, void*) {
-  if (block)
-    fault(*static_cast<const Site*>(place),
-          "a float is converted to an integer that cannot hold it, which cannot be emulated in this form. "
-          "Write (int)x, static_cast<int>(x) or __float2int_rz(x)");
 }

@@ -79,6 +79,7 @@ constexpr long first_of(long most_threads, long = 0, long = 0) { return most_thr
 
 bool is_on_device();
 void reach_end();  // of a kernel's body, without a `return`
+void note_return();
 void claim_shared(const void* declaration, size_t bytes);
 void* dynamic_shared();
 
