@@ -161,6 +161,14 @@ EXAMPLES = f"""
             cases[f"{{size}}"] = lambda lists=lists: step(*lists, 1, 1e-3)
         {TIME_CASES.replace("json.dumps(", "json.dumps(found | ")}
 """
+EMULATED = f"""
+        import json, sys, timeit, numpy
+        sys.path.append("{REPOSITORY}")
+        from tests.emulator.checks import extension
+        total, x = extension().ops.total, numpy.ones((4096, 256), "int32")
+        cases = {{"numpy": x.sum, "emulated": lambda: total(x)}}
+        print(json.dumps({{name: 1e3 * min(timeit.repeat(case, number=1, repeat=5)) for name, case in cases.items()}}))
+"""
 
 
 def first_result(loader, scratch, variables):
@@ -218,6 +226,9 @@ def single_calls(scratch, variables):
     show("a token into a KV cache, beside indexing", "us", calls["torch append"], calls["append"], 1 / 1.5)
     for size in (64, 16384):
         show(f"AdamW on 300 tensors of {size:,}", "us", calls[f"torch {size}"], calls[f"{size}"], 1 / 1.5)
+    calls = measure(EMULATED, scratch, OPKILN_EMULATE="1")
+    heading("a CUDA kernel in the emulator", "NumPy")
+    show("a sum by a million threads", "ms", calls["numpy"], calls["emulated"], calls["numpy"] / 1000)
 
 
 if __name__ == "__main__":

@@ -344,7 +344,7 @@ def test_a_forgotten_openmp_is_named(project):
 
 def test_a_sanitizer_that_was_not_preloaded_is_an_error_and_no_exit(project):
     project.use("gcc")  # clang links no runtime, so its library only lacks symbols
-    with pytest.raises(opkiln.LoadError, match=r"Start Python with LD_PRELOAD=libasan\.so"):
+    with pytest.raises(opkiln.LoadError, match=r"needs libasan\.so.*`opkiln run --sanitize`"):
         project.answer(cflags=["-fsanitize=address"]).load()
 
 

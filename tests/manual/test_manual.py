@@ -35,7 +35,7 @@ EXPECTED = {
         "from the cache",
         "it agrees with torch: True",
     ],
-    "getting-started.md": ["tensor([-0.7500,  0.5000]) cache", "1 passed"],
+    "getting-started.md": ["tensor([-0.7500,  0.5000]) cache", "2 passed"],
     "debugging.md": [
         "index 4 of 'x' is out of bounds",
         "sums.cu:8: race on shared memory: this write and the read at",

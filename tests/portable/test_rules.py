@@ -23,7 +23,7 @@ def registration(rule, *signatures, place="a.cpp:3", device="cpu"):
             *(f"{word}:0".split(":")[:3] for word in signature.split()), strict=True
         )
         kernel.flags = tuple(map(int, flags))
-        kernel.roles, kernel.device, kernel.place = "".join(roles), device, place
+        kernel.roles, kernel.device, kernel.place, kernel.is_emulated = "".join(roles), device, place, False
         kernels.append(kernel)
     return abi.Registration(rule, place, kernels, abi.FIRST_LAYOUT, (), None, None)
 
