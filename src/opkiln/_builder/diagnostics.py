@@ -18,7 +18,6 @@ from opkiln._cache import digest
 from opkiln._cache.publish import add_to_tally
 from opkiln._cache.store import Store
 from opkiln._platform.processes import PROCESS_LIMIT
-from opkiln._portable.mistakes import unknown_parameter
 
 # gcc and clang write `file:1:2:`, the assembler `file:1:`, GPU compilers `file(1):`.
 _PLACE = r"(?P<file>\S.*?)(?::(?P<line>\d+)(?::\d+)?|\((?P<paren_line>\d+)\))"
@@ -86,6 +85,8 @@ def build_error(
     elif outcome.status < 0:
         lead = f"the compiler was stopped by signal {-outcome.status} ({signal.strsignal(-outcome.status)})."
     elif error := first_error(outcome.output, is_own):
+        from opkiln._portable.mistakes import unknown_parameter
+
         encoding = _wrong_encoding(os.path.join(outcome.cwd, error.file))
         text = unknown_parameter(f"{error.file}:{error.line}", error.message, outcome.output) or error.text
         lead, repeatable = encoding or text + _remedy(error.message, has_cuda), True

@@ -28,7 +28,6 @@ from opkiln._portable.bindings.torch.definitions import (
     from_text,
 )
 from opkiln._portable.bindings.torch.fake import as_results, as_returned
-from opkiln._portable.bindings.torch.fingerprint import fingerprint
 from opkiln._portable.operators import Operator
 from opkiln._spec.request import Request
 
@@ -118,9 +117,7 @@ class Name:
     def forget_compiled(self) -> None:
         """Resets torch.compile if the operator changed: its code has the old shapes, dtypes and gradient built in."""
         _compilations.clear()
-        if self.traced_as and (
-            not self._definitions or self.traced_as != fingerprint(self.operator, _published())
-        ):
+        if self.traced_as and (not self._definitions or self.traced_as != _fingerprint(self.operator)):
             self.traced_as = None
             if not torch.compiler.is_compiling():
                 torch.compiler.reset()
@@ -261,8 +258,13 @@ def _require_own(request: Request, operator: Operator) -> None:
         )
 
 
-def _published() -> list[Operator]:
-    return [name.operator for (space, _), name in list(_names.items()) if space == name.operator.request.name]
+def _fingerprint(operator: Operator) -> str:
+    from opkiln._portable.bindings.torch.fingerprint import fingerprint
+
+    names = list(_names.items())
+    return fingerprint(
+        operator, [name.operator for (space, _), name in names if space == name.operator.request.name]
+    )
 
 
 def _note_tracing() -> None:
@@ -280,7 +282,7 @@ def _note_tracing() -> None:
     keys = {}
     for (namespace, short), name in list(_names.items()):
         if is_new or not name.traced_as:
-            name.traced_as = fingerprint(name.operator, _published())
+            name.traced_as = _fingerprint(name.operator)
         keys[f"torch.ops.{namespace}.{short}.default"] = name.traced_as
     marked = config.unsafe_marked_cacheable_functions
     if not keys.items() <= marked.items():
