@@ -275,7 +275,8 @@ def _with_handle(handle: Handle, declared_siblings: Mapping[str, Mapping[str, An
 def _callers_folder() -> str | None:
     """Returns the calling file's folder, else the working directory; None if that has been deleted."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals is globals():
+    # `Extension[T](...)` comes through `typing`.
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "typing"):
         frame = frame.f_back
     file = frame.f_globals.get("__file__")
     try:

@@ -1,5 +1,6 @@
 """`opkiln stubs`, as mypy and pyright see its file."""
 
+import pickle
 import re
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 
+import opkiln
 from tests.support import REPOSITORY
 
 DECLARATIONS = """
@@ -92,3 +94,9 @@ def test_the_file_imports_no_framework_and_a_package_is_marked_as_typed(project)
     ).read_text()
     (package / "opkiln_types.py").write_text("mine")
     assert "was not written by this command" in project.command("stubs", "made").stderr
+
+
+def test_a_type_argument_changes_nothing_at_run_time():
+    typed = opkiln.Extension[int]("a", "a.c", framework="ctypes")
+
+    assert pickle.loads(pickle.dumps(typed)) == opkiln.Extension("a", "a.c", framework="ctypes")
