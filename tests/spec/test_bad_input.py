@@ -100,6 +100,7 @@ def test_a_load_resolves_each_dependency_once(project, monkeypatch):
         return made[-1]
 
     project.write("d.c", "int NAME(void) { return 5; }")
+    declare().status()  # imports its module, which keeps the real `locate`
     last, locate, located = declare(), _resolve.locate, []
     monkeypatch.setattr(
         _resolve, "locate", lambda request, *rest: located.append(request.name) or locate(request, *rest)
