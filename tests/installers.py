@@ -1,6 +1,7 @@
 """Real installers and environments, fed from a local folder of wheels."""
 
 import sys
+import tomllib
 
 from tests import corpus
 from tests.support import REPOSITORY, finish, output_of
@@ -16,17 +17,28 @@ PYPROJECT = """
     dependencies = ["opkiln"]
     [tool.hatch.build.hooks.opkiln]
 """
+SETUPTOOLS = """
+    [build-system]
+    requires = ["setuptools", "opkiln"]
+    build-backend = "setuptools.build_meta"
+    [project]
+    name = "mypkg"
+    version = "1.0"
+    dependencies = ["opkiln"]
+    [tool.opkiln.setuptools]
+"""
+BACKENDS = {"hatchling": PYPROJECT, "setuptools": SETUPTOOLS}
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
 def make_wheelhouse(project):
     def download(scratch):
-        corpus.pip("download", "--dest", scratch / "wheels", "hatchling", "editables", "psutil")
+        corpus.pip("download", "--dest", scratch / "wheels", "hatchling", "editables", "psutil", "setuptools")
         return scratch / "wheels"
 
     folder = project.folder / "wheels"
     folder.mkdir()
-    for wheel in corpus.once("build-wheels", download).iterdir():
+    for wheel in corpus.once("build-backends", download).iterdir():
         (folder / wheel.name).symlink_to(wheel)
     output_of(
         project.spawn(
@@ -38,9 +50,9 @@ def make_wheelhouse(project):
 
 def build(project, target="wheel", root=None, **environment):
     """Without isolation, in this environment. Gives the distribution and what the build said."""
-    done = finish(
-        project.spawn([sys.executable, "-m", "hatchling", "build", "-t", target], cwd=root, **environment)
-    )
+    pyproject = tomllib.loads(((root or project.root) / "pyproject.toml").read_text())
+    code = f"import {pyproject['build-system']['build-backend']} as backend; backend.build_{target}('dist')"
+    done = finish(project.spawn([sys.executable, "-c", code], cwd=root, **environment))
     made = (
         []
         if done.returncode

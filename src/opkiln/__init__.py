@@ -1,7 +1,7 @@
 """Build, cache, load and register native operators."""
 
 from opkiln._base.errors import BuildError, DeclarationError, LoadError, OpkilnError, UnavailableError
-from opkiln._extension import Extension, load, load_inline
+from opkiln._extension import Extension, get_include, load, load_inline
 
 __version__ = "0.1.0"
 
@@ -12,6 +12,7 @@ __all__ = [
     "LoadError",
     "OpkilnError",
     "UnavailableError",
+    "get_include",
     "load",
     "load_inline",
 ]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     StrPath = str | os.PathLike[str]
 
     class Fields(TypedDict, total=False):
-        framework: Literal["torch", "jax", "paddle", "portable", "ctypes"]
+        framework: Literal["torch", "jax", "paddle", "portable", "ctypes", "python"]
         root: StrPath
         include_dirs: Iterable[StrPath]
         defines: Mapping[str, str | int | float | None]
@@ -251,6 +251,11 @@ def load_inline(
             extension._callback(kind, operator)(function)
     ops: Operators = extension.load()
     return ops
+
+
+def get_include() -> str:
+    """Returns the folder of `<opkiln/op.h>`, for a build that opkiln does not drive."""
+    return os.path.join(os.path.dirname(__file__), "include")
 
 
 def _declare(

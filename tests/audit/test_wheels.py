@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,23 @@ def test_a_wheel_for_an_older_cuda_torch_gets_both_verdicts():
     core = [each for each in report["problems"] if each["user"] == "torchaudio/lib/libtorchaudio.so"]
     assert {each["verdict"] for each in core} >= {"cuda", "abi", "signature"}
     assert "undefined" not in {each["verdict"] for each in report["problems"]}
+
+
+def test_an_executable_stack_is_found_and_opkiln_links_none(project, monkeypatch):
+    from opkiln import _platform
+    from opkiln._audit import library
+    from opkiln._audit.environment import Environment
+
+    source = project.write("bare.s", ".data\n.byte 0\n")
+    stacked = source.with_suffix(".so")
+    subprocess.run(["gcc", "-shared", "-Wl,-z,execstack", source, "-o", stacked], check=True)
+
+    def verdicts(path, glibc):
+        monkeypatch.setattr(_platform, "glibc", lambda: glibc)
+        report = library.audit(str(path), Environment())
+        return [[finding.verdict for finding in found] for found in (report.problems, report.warnings)]
+
+    assert verdicts(stacked, "2.40") == [[], ["executable-stack"]]
+    assert verdicts(stacked, "2.41") == [["executable-stack"], []]
+    assert verdicts(project.extension("bare", ["bare.s"]).build(), "2.41") == [[], []]
+    assert "-z,noexecstack" in project.command("audit", stacked).stdout

@@ -2,13 +2,17 @@
 
 import shutil
 import subprocess
+import sys
+import sysconfig
 import tarfile
+import zipfile
 
 import pytest
 
 from tests.cache.test_odd_machines import mounted, read_only
-from tests.installers import PYPROJECT, Environment, build, make_wheelhouse
-from tests.support import ANSWER, REPOSITORY, finish, program
+from tests.installers import BACKENDS, PYPROJECT, Environment, build, make_wheelhouse
+from tests.manual.test_manual import blocks_of
+from tests.support import ANSWER, REPOSITORY, finish, output_of, program
 
 USE = "import mypkg; print(mypkg.ext.ops.answer(), mypkg.ext.status().origin)"
 
@@ -34,9 +38,11 @@ def environment(project, wheelhouse):
 @pytest.mark.parametrize("form", ["wheel", "sdist", "editable"])
 @pytest.mark.parametrize("isolated", [True, False])
 @pytest.mark.parametrize("installer", ["pip", "uv"])
-def test_it_installs_and_runs(project, environment, installer, isolated, form):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_it_installs_and_runs(project, environment, backend, installer, isolated, form):
+    project.write("pyproject.toml", BACKENDS[backend])
     if not isolated:
-        assert environment.install("uv", "hatchling", "editables", "opkiln").returncode == 0
+        assert environment.install("uv", backend, "editables", "opkiln").returncode == 0
     what = {"wheel": [project.root], "editable": ["-e", project.root]}.get(form) or [
         build(project, "sdist")[0]
     ]
@@ -94,7 +100,9 @@ def test_a_conflicting_distribution_is_named_with_its_installers_command(
     assert doctor.returncode == 1 and "conflicts" in doctor.stdout
 
 
-def test_only_a_chosen_framework_becomes_a_build_requirement(project, environment):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_only_a_chosen_framework_becomes_a_build_requirement(project, environment, backend):
+    project.write("pyproject.toml", BACKENDS[backend])
     with open(project.root / "src/mypkg/opkiln.toml", "a") as file:
         file.writelines(
             f"\n[extensions.{name}_op]\nframework = '{name}'\nsources = ['csrc/a.c']"
@@ -110,36 +118,64 @@ def test_only_a_chosen_framework_becomes_a_build_requirement(project, environmen
     assert [path.name for path in shipped.iterdir()] == ["fused"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_opkiln_itself_installs_outside_the_checkout_and_builds_a_torch_extension(
-    project, environment, source
+def test_uv_builds_a_path_dependency_of_init_again_after_an_edit_to_its_cxx(project, environment):
+    project.command("init", "squares", "--framework", "ctypes")
+    source, code = (
+        project.root / "squares/src/squares/csrc/square.cpp",
+        "import squares; print(squares.square(3))",
+    )
+
+    for expected in ("9.0", "6.0"):
+        done = environment.install("uv", project.root / "squares", UV_NO_CONFIG=None)
+        assert done.returncode == 0 and environment.run(code, OPKILN_JIT=0) == expected, done.stderr
+        source.write_text(source.read_text().replace("x * x", "x + x"))
+
+
+@pytest.fixture(scope="module")
+def distributions(shared_project):
+    """opkiln's sdist, the wheel that is built from that, and a git URL."""
+    clone, git = shared_project.folder / "clone", program("git")
+    shutil.copytree(REPOSITORY / "src", clone / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, clone)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Snapshot"]):
+        subprocess.run([git, *words], cwd=clone, check=True)
+    folder = shared_project.folder / "dist"
+    output_of(
+        shared_project.spawn([sys.executable, "-m", "build", "--no-isolation", "-o", folder, REPOSITORY])
+    )
+    return {
+        "sdist": next(folder.glob("*.gz")),
+        "wheel": next(folder.glob("*.whl")),
+        "git": f"git+file://{clone}",
+    }
+
+
+def test_opkilns_own_distributions_pass_twine_and_hold_every_file_of_the_source(project, distributions):
+    check = [sys.executable, "-m", "twine", "--no-color", "check", "--strict"]
+    assert (
+        output_of(project.spawn([*check, distributions["sdist"], distributions["wheel"]])).count("PASSED")
+        == 2
+    )
+
+    files = (path for path in (REPOSITORY / "src").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    with zipfile.ZipFile(distributions["wheel"]) as archive:
+        assert {str(path.relative_to(REPOSITORY / "src")) for path in files} <= set(archive.namelist())
+
+
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_opkiln_itself_runs_the_readmes_examples_outside_the_checkout(
+    project, shared_project, environment, distributions, form
 ):
-    import torch
-
-    from tests.support import python_module
-
-    what = "opkiln"
-    if source == "git":
-        clone = project.folder / "clone"
-        shutil.copytree(REPOSITORY / "src", clone / "src")
-        for name in ("pyproject.toml", "README.md", "LICENSE"):
-            shutil.copy(REPOSITORY / name, clone)
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Snapshot"]):
-            subprocess.run([program("git"), *words], cwd=clone, check=True)
-        what = f"git+file://{clone}"
-    done = environment.install("pip", what)
+    done = environment.install("pip", distributions[form])
     assert done.returncode == 0, done.stderr
-    source = project.write("a.cpp", python_module("a", 5))
+    shutil.copytree(REPOSITORY / "examples", project.folder / "examples")
+    blocks = [text for language, text in blocks_of(REPOSITORY / "README.md") if language == "python"]
+    # The frameworks come from this environment, whose link to the checkout is not followed.
+    lines = [f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})", *blocks]
+    lines.append("print(opkiln.__file__.startswith(sys.prefix), y.tolist(), norm.status().available)")
 
-    printed = environment.run(
-        f"import opkiln, sys, pathlib; sys.path.append({torch.__path__[0] + '/..'!r}); home = pathlib.Path(opkiln.__file__).parent; "
-        f"print(opkiln.load('a', [{str(source)!r}], framework='torch').answer(), home.is_relative_to(sys.prefix), "
-        "sorted(str(path.relative_to(home)) for path in home.rglob('*') if path.suffix in ('.h', '.in', '.typed')))"
-    )
+    printed = environment.run("\n".join(lines), **shared_project.environment, CXXFLAGS="-O0")
 
-    home = REPOSITORY / "src/opkiln"
-    data_files = sorted(
-        str(path.relative_to(home)) for path in home.rglob("*") if path.suffix in (".h", ".in", ".typed")
-    )
-    assert printed == f"5 True {data_files}"
+    assert printed == "True [0.5, 0.5, 0.5] True"

@@ -1,5 +1,6 @@
 """What a wheel holds, and when its libraries are used."""
 
+import importlib.metadata
 import json
 import os
 import platform
@@ -12,9 +13,10 @@ import pytest
 
 import opkiln
 from opkiln._packaging.contents import needed_files
+from opkiln._packaging.layout import Layout
 from opkiln._spec.request import Request
 from tests.installers import PYPROJECT, build
-from tests.support import ANSWER, finish, output_of, python_module, write
+from tests.support import ANSWER, finish, output_of, program, python_module, write
 
 USE = "import mypkg; print(mypkg.ext.ops.answer(), mypkg.ext.status().origin)"
 MACHINE = platform.machine()
@@ -156,6 +158,66 @@ def test_it_is_still_prebuilt_after_auditwheel_has_grafted_a_library(project):
     assert project.run(USE, cwd=site, OPKILN_JIT=0) == "41 prebuilt"
 
 
+def test_a_repaired_wheel_loads_where_the_name_of_a_bundled_library_is_taken(project):
+    declare(
+        project, "[extensions.made]\nframework = 'ctypes'\ncmake = { source-dir = 'made', target = 'made' }"
+    )
+    lists = "cmake_minimum_required(VERSION 3.18)\nproject(made C)\nadd_library(side SHARED side.c)\nadd_library(made SHARED made.c)"
+    project.write(
+        "src/mypkg/made/CMakeLists.txt",
+        lists + "\ntarget_link_libraries(made side)\ntarget_link_libraries(side gomp)",
+    )
+    project.write(
+        "src/mypkg/made/side.c",
+        "int omp_get_max_threads(void);\nint side(void) { return 30 + (omp_get_max_threads() > 0); }",
+    )
+    project.write("src/mypkg/made/made.c", "int side(void);\nint made(void) { return side(); }")
+    other = project.write("other.c", "int side(void) { return -1; }").with_name("libside.so")
+    subprocess.run(
+        ["gcc", "-shared", "-Wl,-soname,libside.so", other.with_name("other.c"), "-o", other], check=True
+    )
+    repair = [sys.executable, "-m", "auditwheel", "repair", build(project, OPKILN_PREBUILD="all")[0]]
+    output_of(project.spawn(repair, PATH=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"))
+    site = unpack(project, next(project.root.glob("wheelhouse/*.whl")))
+
+    code = f"import ctypes; ctypes.CDLL({str(other)!r}); print(opkiln.Extension.from_package('mypkg', 'made').ops.made())"
+    assert any(site.glob("mypkg.libs/libgomp*")) and project.run(code, cwd=site, OPKILN_JIT=0) == "31"
+
+
+def test_strict_fails_for_a_source_that_does_not_compile_but_not_for_a_tool_that_is_missing(project):
+    declare(project, source="oops", hook="strict = true")
+
+    wheel, stderr = build(project)
+    assert not wheel and "a.c:1" in stderr
+
+    wheel, stderr = build(project, CC="absent")
+    assert shipped(wheel) == [] and "may have to be compiled" in stderr
+    declare(project, hook="strict = 'yes'")
+    assert "strict must be true or false, not 'yes'" in build(project)[1]
+
+
+def test_the_workflow_of_init_is_valid_and_builds_one_manylinux_wheel(project):
+    project.command("init", "mypkg", "--framework", "torch")
+    root = project.root / "mypkg"
+
+    output_of(project.spawn([program("actionlint"), ".github/workflows/wheel.yml"], cwd=root))
+    listing = [
+        sys.executable,
+        "-m",
+        "cibuildwheel",
+        "--platform",
+        "linux",
+        "--archs",
+        "x86_64",
+        "--print-build-identifiers",
+    ]
+    assert output_of(project.spawn(listing, cwd=root)) == "cp{}{}-manylinux_x86_64".format(*sys.version_info)
+    assert (
+        f'OPKILN_FRAMEWORKS = "torch=={importlib.metadata.version("torch").partition("+")[0]}"'
+        in (root / "pyproject.toml").read_text()
+    )
+
+
 def test_a_wheel_gathers_libraries_for_several_framework_versions_but_not_for_older_sources(project):
     import torch
 
@@ -236,11 +298,8 @@ def test_a_framework_without_a_version_is_warned_of_under_isolation(project):
     assert (exact.stdout, exact.stderr) == ("['paddlepaddle==3.3.1'] []\n", "")
 
 
-def test_a_source_outside_the_package_or_a_missing_file_is_an_error(project):
-    declare(project, "include_dirs = ['../../include']", source="#include <far.h>")
-    project.write("include/far.h", "")
-    assert "far.h, which is outside its package" in build(project)[1]
-
+def test_a_project_without_opkiln_toml_is_an_error(project):
+    declare(project)
     (project.root / "src/mypkg/opkiln.toml").unlink()
     assert "has no opkiln.toml" in build(project)[1]
 
@@ -272,7 +331,7 @@ def test_a_cmake_project_and_a_vendored_library_work_from_a_wheel(project):
     ]
 
 
-@pytest.mark.parametrize("framework", ["ctypes", "torch", "jax", "paddle", "portable"])
+@pytest.mark.parametrize("framework", ["ctypes", "torch", "jax", "paddle", "portable", "python"])
 def test_init_makes_a_package_that_builds_and_passes_its_own_test(project, framework):
     assert project.command("init", "My-Ops", "--framework", framework).returncode == 0
     root = project.root / "My-Ops"
@@ -405,4 +464,4 @@ def test_a_library_with_a_dot_in_its_name_or_named_in_full_is_needed(project):
         "x", "ctypes", str(project.root), libraries=("a-1.2", ":libb.so.1"), library_dirs=("lib",)
     )
 
-    assert sorted(needed_files(request)) == files[:2]
+    assert sorted(needed_files(request, Layout([request], request.root, "x", request.root))) == files[:2]

@@ -32,6 +32,19 @@ class Finding(NamedTuple):
         return self.case.partition(".")[0]
 
 
+class Stability(NamedTuple):
+    """Whether a file keeps to its framework's stable ABI."""
+
+    file: str
+    framework: str
+    oldest: str | None
+    """The first version that it runs on, like all later ones. None if it is tied to one."""
+    symbols: list[str]
+    """Those that tie it, or those that keep it from an older version."""
+    sources: list[str]
+    """Those that use the symbols that tie it, where that is known."""
+
+
 class Report(NamedTuple):
     libraries: list[str]
     problems: list[Finding]
@@ -39,3 +52,4 @@ class Report(NamedTuple):
     warnings: list[Finding]
     frameworks: list[str]
     """To be imported first."""
+    stability: list[Stability]

@@ -7,8 +7,11 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
+from opkiln import _platform
 from opkiln._audit.findings import Finding
 from opkiln._audit.scope import Module
+from opkiln._formats import version_numbers
+from opkiln._platform.linux import search
 
 # Runtimes are known by what they define, since wheels rename their copies and some link them statically.
 _RUNTIMES = {
@@ -35,6 +38,17 @@ def second_runtimes(modules: Sequence[Module], brought: Sequence[Module]) -> Ite
             yield Finding(
                 f"second-runtime.{kind}", os.path.basename(added[-1].path), root.path, added[-1].path, others
             )
+
+
+def executable_stacks(modules: Sequence[Module]) -> Iterator[Finding]:
+    for module in modules:
+        if (module is modules[0] or not module.loaded) and module.file.needs_executable_stack():
+            yield Finding("executable-stack", os.path.basename(module.path), modules[0].path, module.path)
+
+
+def refuses_executable_stacks() -> bool:
+    is_allowed = re.search(r"glibc\.rtld\.execstack=2", search.variable_at_start("GLIBC_TUNABLES"))
+    return version_numbers(_platform.glibc() or "0") >= (2, 41) and not is_allowed
 
 
 def run_paths(module: Module) -> Iterator[Finding]:

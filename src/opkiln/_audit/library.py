@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 
 from opkiln import _platform
-from opkiln._audit import hazards
+from opkiln._audit import hazards, stability
 from opkiln._audit.environment import GPU_HALF, Environment
 from opkiln._audit.findings import AuditError, Finding, Report
 from opkiln._audit.scope import Absence, Module, Scope, Unpacked
@@ -16,6 +16,7 @@ from opkiln._formats import version_numbers
 from opkiln._platform.binary import BinaryError, BrokenBinaryError
 from opkiln._platform.linux import search
 from opkiln._platform.linux.elf import ElfFile, Import
+from opkiln._target import find_framework
 
 _CUDA_LIBRARY = re.compile(
     r"lib(cudart|cublas|cudnn|cufft|curand|cusolver|cusparse|cupti|nccl|nvrtc|nvJitLink)"
@@ -70,8 +71,12 @@ def audit(path: str, environment: Environment, wheel: Unpacked | None = None) ->
     # A package may load its own libraries in order, by path, and then they need no run path.
     unsure = [finding for finding in problems if wheel and finding.case == "not-found.beside"]
     warnings = [*unsure, *hazards.second_runtimes(modules, brought), *hazards.run_paths(modules[0])]
+    warnings += () if hazards.refuses_executable_stacks() else hazards.executable_stacks(modules)
     problems = [finding for finding in problems if finding not in unsure]
-    return Report([modules[0].path], problems, warnings, [each.name for each in used])
+    abis = [
+        found for each in used for found in stability.verdicts([modules[0].path], find_framework(each.name))
+    ]
+    return Report([modules[0].path], problems, warnings, [each.name for each in used], abis)
 
 
 def after_failure(path: str, message: str, environment: Environment) -> list[Finding]:
@@ -112,6 +117,7 @@ def _problems(
     fresh = [module for module in modules if module is root or not module.loaded]
     absences = [absence for absence in scope.absences if absence.user in fresh]
     findings = _absent_libraries(absences, environment)
+    findings += hazards.executable_stacks(modules) if hazards.refuses_executable_stacks() else ()
     unbound: dict[str, tuple[Import, Module]] = {}
     for module in fresh:
         too_old = dict(_old_libraries(module))

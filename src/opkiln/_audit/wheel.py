@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
 import sysconfig
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 
 from opkiln import _platform
@@ -32,11 +33,8 @@ _BLOCK = 2**20
 
 def audit(path: str, environment: Environment) -> Report:
     """Reports whether the wheel's tags fit this machine, and whether each of its libraries would load."""
-    with tempfile.TemporaryDirectory(prefix="opkiln-audit-") as scratch:
-        root = os.path.realpath(scratch)
-        members, stated = _unpack(path, root)
-        wheel = Unpacked(root, _native(path, root, members), sysconfig.get_path("platlib"))
-        reports = []
+    with unpacked(path) as (wheel, stated):
+        root, reports = wheel.root, []
         for member in wheel.libraries:
             try:
                 with environment:
@@ -64,7 +62,17 @@ def audit(path: str, environment: Environment) -> Report:
         unfit + merged([finding for report in reports for finding in report.problems]),
         merged([finding for report in reports for finding in report.warnings]),
         sorted({name for report in reports for name in report.frameworks}),
+        [each._replace(file=inside(each.file)) for report in reports for each in report.stability],
     )
+
+
+@contextlib.contextmanager
+def unpacked(path: str) -> Iterator[tuple[Unpacked, list[str]]]:
+    """Gives a wheel's libraries for this machine, as files, and the tags that it states."""
+    with tempfile.TemporaryDirectory(prefix="opkiln-audit-") as scratch:
+        root = os.path.realpath(scratch)
+        members, stated = _unpack(path, root)
+        yield Unpacked(root, _native(path, root, members), sysconfig.get_path("platlib")), stated
 
 
 def _unpack(path: str, root: str) -> tuple[list[str], list[str]]:
@@ -85,10 +93,10 @@ def _unpack(path: str, root: str) -> tuple[list[str], list[str]]:
                     fault = "outside its folder" if name.isprintable() else "with an unprintable name"
                     raise AuditError(f"{path} has a file {fault}, {name!r}. Do not install it.")
                 is_library = LIBRARY_NAME.search(name) or name.lower().endswith(_FOR_ANOTHER_SYSTEM)
-                if is_library:
+                if is_kept := is_library or name.endswith("/prebuilt.json"):
                     os.makedirs(os.path.dirname(target), exist_ok=True)
-                    targets.append(target)
-                with archive.open(member) as source, open(target if is_library else os.devnull, "wb") as copy:
+                    targets += [target] if is_library else []
+                with archive.open(member) as source, open(target if is_kept else os.devnull, "wb") as copy:
                     while block := source.read(_BLOCK):
                         copy.write(block)
                         if re.fullmatch(r"[^/]+\.dist-info/WHEEL", name):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opkiln._audit import names
-from opkiln._audit.findings import Finding
+from opkiln._audit.findings import Finding, Stability
 from opkiln._platform.linux.search import located
 
 
@@ -226,6 +226,12 @@ _WORDS = {
         "Each keeps its own error state, and their versions may differ. "
         "Link dynamically (nvcc -cudart shared) to the one that is there already.",
     ),
+    "executable-stack": Words(
+        "an executable stack, which glibc refuses from 2.41 on",
+        ("{holder} asks for one",),
+        "Link it with -Wl,-z,noexecstack, or run `patchelf --clear-execstack` on it. The usual cause is assembly "
+        "without a .note.GNU-stack section. A nested function of GNU C really needs one: rewrite that.",
+    ),
     "run-path": Words(
         "a run path into a build folder", ("libraries there win over the installed ones",), _RUN_PATH_REMEDY
     ),
@@ -290,6 +296,19 @@ def lines(findings: Sequence[Finding], about: str = "", label: str = "") -> list
             f"  {remedy}",
         )
     ]
+
+
+def stability_lines(found: Stability, limit: int | None) -> list[str]:
+    """Words whether a file keeps to the stable ABI, with up to `limit` symbols."""
+    file, name, count = found.file, found.framework, len(found.symbols)
+    if found.oldest:
+        head = f"{file} uses only {name}'s stable ABI, and runs on {name} {found.oldest} and later"
+        head += f"; older versions lack {count} symbol(s)" if count else ""
+    else:
+        head = f"{file} is tied to one version of {name} by {count} symbol(s)"
+        head += f", used in {', '.join(found.sources)}" if found.sources else ""
+    shown = sorted(map(names.readable, found.symbols[:limit]))
+    return [head + ":" * bool(shown), *(f"  {symbol}" for symbol in shown)]
 
 
 def appendix(findings: Sequence[Finding], limit: int, library: str = "") -> str:

@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     emulate: bool = False
     debug: bool = False
     sanitize: bool = False
+    record: str | None = None
 
 
 class Variable(NamedTuple):
@@ -61,6 +62,7 @@ def read_settings() -> Settings:
         emulate=read("OPKILN_EMULATE"),
         debug=read("OPKILN_DEBUG"),
         sanitize=read("OPKILN_SANITIZE"),
+        record=read("OPKILN_RECORD"),
     )
 
 
@@ -173,6 +175,13 @@ VARIABLES = {
         False,
         "`0`",
         "`1`: build with [sanitizers](debugging.md#sanitizers). `opkiln run --sanitize` sets it.",
+    ),
+    "OPKILN_RECORD": Variable(
+        _TEXT,
+        None,
+        "none",
+        "The file in which each extension that is used is [recorded](clusters.md#record-a-run-and-build-what-it-used). "
+        "`opkiln run --record` sets it.",
     ),
     "OPKILN_LAUNCHER": Variable(
         _WORDS,

@@ -128,7 +128,7 @@ def _from_sources(context: BuildContext, shortcuts: Shortcuts, progress: Progres
     compiled = Batch(context, shortcuts, units, progress).compile()
     progress.activity = f"building {request.name}: linking"
     try:
-        return _link(context, compiled, _own_macros(context, sources))
+        return _link(context, units, compiled, _own_macros(context, sources))
     except BuildError as error:
         if not (any(unit.sliced for unit in compiled) and shortcuts.give_up_after(error)):
             raise
@@ -138,11 +138,20 @@ def _from_sources(context: BuildContext, shortcuts: Shortcuts, progress: Progres
     return built
 
 
-def _link(context: BuildContext, compiled: Sequence[Compiled], macros: Mapping[str, str | None]) -> Built:
+def _link(
+    context: BuildContext,
+    units: Sequence[Unit],
+    compiled: Sequence[Compiled],
+    macros: Mapping[str, str | None],
+) -> Built:
     request = context.target.request
     output = os.path.join(context.folder(), request.name + ("" if request.style.executable else ".so"))
-    objects = [path for unit in compiled for path in unit.paths]
-    linked = link(context, objects, output)
+    objects = {
+        path: context.name_of(unit.source).partition(">/")[2] or os.path.basename(unit.source)
+        for unit, each in zip(units, compiled, strict=True)
+        for path in each.paths
+    }
+    linked = link(context, list(objects), output)
     cpu = (feature for compiler in context.compilers.values() for feature in compiler.cpu)
     described = record.describe(request.name, output, context.target.framework, objects, cpu, macros)
     parts = [linked, *(unit.inputs for unit in compiled)]

@@ -184,7 +184,7 @@ def _command(context: BuildContext, unit: Unit, own: Sequence[str]) -> list[str]
     """Returns the compiler with its flags."""
     compiler = context.compilers[unit.language]
     folders = {**plan.shown_folders(context.target), context.store.path("texts"): "inline"}
-    if context.target.debugs or context.target.sanitizes:
+    if context.target.has_debug_information:
         folders = {}
     host = [*plan.family_flags(compiler.host_family, unit.language), *plan.prefix_maps(folders)]
     if unit.language == "cuda" and context.toolkit:

@@ -116,6 +116,7 @@ class Plan:
         flags = [] if request.style.executable else ["-shared"]
         if request.style.opkiln_defaults and not request.style.executable:
             flags += _platform.linker().library_flags(request.name)
+            flags += [_platform.linker().NO_EXECUTABLE_STACK] * target.has_assembly()
         flags += dict.fromkeys(
             flag for flag in with_responses(compiled_with, request.root) if flag.startswith(_ALSO_FOR_LINKING)
         )
@@ -170,7 +171,7 @@ def _defines(target: Target) -> list[str]:
 def testing_flags(target: Target) -> list[str]:
     """Returns the host compiler's flags for OPKILN_DEBUG and OPKILN_SANITIZE."""
     return [
-        *(["-g", "-fno-omit-frame-pointer", "-Og"] if target.debugs or target.sanitizes else []),
+        *(["-g", "-fno-omit-frame-pointer", "-Og"] if target.has_debug_information else []),
         *(_SANITIZERS if target.sanitizes else []),
     ]
 

@@ -18,22 +18,31 @@ def describe(
     name: str,
     path: str,
     framework: Framework,
-    objects: Sequence[str] = (),
+    objects: Mapping[str, str] = {},
     cpu: Iterable[str] = (),
     macros: Mapping[str, str | None] | None = None,
 ) -> Record:
-    """Returns the record of the library at `path`: what it needs of a machine, and what it contains."""
+    """Returns the record of the library at `path`: what it needs of a machine, and what it contains.
+
+    `objects` maps each of its objects to the name of its source.
+    """
     with _platform.open_binary(path) as library:
         machine, dynamic, static = library.machine, library.dynamic_symbols(), library.static_symbols()
         imports = [(version, symbol) for _, version, symbol in library.versioned_imports()]
         soname, needed = library.soname(), library.needed()
     codes = _gpu.vendor().codes_in(path)
-    for object_path in objects:
+    versioned = {symbol for _, symbol in imports}
+    stability = framework.stability([s.name for s in dynamic if not s.defined and s.name not in versioned])
+    oldest, tied_by = stability and stability.oldest, set()
+    ties = set(stability.symbols if stability and not oldest else ())
+    for object_path, source in objects.items():
         with (
             contextlib.suppress(BinaryError),
             _platform.open_binary(object_path) as unit,
         ):  # -flto may give bitcode
-            static += unit.static_symbols()
+            static += (symbols := unit.static_symbols())
+            tied_by |= {source} if ties.intersection(symbol.name for symbol in symbols) else set()
+    facts = {**framework.facts, **({framework.name: f">={oldest}"} if oldest else {})}
     glibc = _newest(imports, "GLIBC_")
     uses_python = any(not symbol.defined and symbol.name.startswith(("Py", "_Py")) for symbol in dynamic)
     is_emulated = any(symbol.defined and symbol.name == EMULATOR_SYMBOL for symbol in dynamic)
@@ -42,7 +51,7 @@ def describe(
         "name": name,
         "file": os.path.basename(path),
         "framework": framework.name,
-        "facts": dict(framework.facts) | ({EMULATOR_FACT: "1"} if is_emulated else {}),
+        "facts": facts | ({EMULATOR_FACT: "1"} if is_emulated else {}),
         "machine": machine,
         "python": _platform.python_abi() if uses_python else None,
         "glibc": glibc[0].removeprefix("GLIBC_") if glibc else None,
@@ -53,7 +62,8 @@ def describe(
         "soname": soname,
         "needs": [],
         "companions": [],
-        "contents": framework.inspect(Binary(name, dynamic, static, macros)),
+        "contents": framework.inspect(Binary(name, dynamic, static, macros))
+        | ({"tied by": sorted(tied_by)} if tied_by else {}),
     }
 
 

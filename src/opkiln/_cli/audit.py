@@ -1,16 +1,20 @@
-"""`opkiln audit FILE [--headers PATH]`."""
+"""`opkiln audit FILE [--headers PATH | --stable-abi]`."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import re
 from typing import TYPE_CHECKING
 
-from opkiln._audit import exports, extensions, headers, library, wheel, wording
+from opkiln._audit import exports, extensions, headers, library, stability, wheel, wording
 from opkiln._audit.environment import Environment
+from opkiln._audit.findings import AuditError
 from opkiln._audit.library import unreadable
 from opkiln._cli.output import add_report, report
+from opkiln._formats import version_numbers
 from opkiln._platform.binary import BinaryError
+from opkiln._target import find_framework
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands
@@ -22,6 +26,14 @@ def add_to(commands: Commands) -> None:
     )
     parser.add_argument(
         "file", metavar="FILE", help="a shared library, or a wheel of up to 4 GiB; none of it is run"
+    )
+    parser.add_argument(
+        "--stable-abi",
+        nargs="?",
+        const="",
+        metavar="VERSION",
+        help="check instead that FILE, or each object in a build's folder, uses only torch's stable ABI; "
+        "with a VERSION such as 2.10, also that it runs there",
     )
     group = parser.add_argument_group("checking a library's exports instead")
     group.add_argument(
@@ -47,7 +59,13 @@ def _audit(arguments: argparse.Namespace) -> int:
         arguments.misuse("--headers takes a library, not a wheel")
     if not arguments.headers and (arguments.include_dirs or arguments.defines or arguments.std):
         arguments.misuse("-I, -D and --std go with --headers")
+    if arguments.stable_abi is not None and (
+        arguments.headers or not re.fullmatch(r"(\d+(\.\d+)+)?", arguments.stable_abi)
+    ):
+        arguments.misuse("--stable-abi takes a version such as 2.10, or none, and no --headers")
     try:
+        if arguments.stable_abi is not None:
+            return _stability(arguments)
         return _exports(arguments) if arguments.headers else _loading(arguments)
     except BinaryError as error:
         raise unreadable(arguments.file, error) from None
@@ -67,13 +85,44 @@ def _loading(arguments: argparse.Namespace) -> int:
         f"will not load here: {len(found.problems)} problem(s)" if found.problems else f"loads here{after}"
     )
     data: dict[str, object] = {"file": path, "loads": not found.problems, **found._asdict()}
+    data["stability"] = [each._asdict() for each in found.stability]
     lines = []
     if found.problems or found.warnings:
         data["problems"] = list(map(wording.as_data, found.problems))
         data["warnings"] = list(map(wording.as_data, found.warnings))
         lines = [*wording.lines(found.problems, about), *wording.lines(found.warnings, about, "Warning: ")]
-    report(arguments, data, [*lines, f"{path}{count} {outcome}"])
+    abis = [line for each in found.stability for line in wording.stability_lines(each, limit=0)]
+    report(arguments, data, [*lines, *abis, f"{path}{count} {outcome}"])
     return 1 if found.problems else 0
+
+
+def _stability(arguments: argparse.Namespace) -> int:
+    path, torch, wanted = arguments.file, find_framework("torch"), version_numbers(arguments.stable_abi)
+    if os.path.isdir(path):
+        found = list(stability.verdicts(stability.objects_in(path), torch))
+    elif path.endswith(".whl"):
+        with wheel.unpacked(path) as (unpacked, _):
+            verdicts = stability.verdicts(unpacked.libraries, torch)
+            found = [each._replace(file=os.path.relpath(each.file, unpacked.root)) for each in verdicts]
+    else:
+        with library.require_library(path, path):
+            found = list(stability.verdicts([path], torch))
+    if not found and os.path.isdir(path):
+        raise AuditError(f"no object (*.o) below {path} calls torch. Name the folder of a finished build.")
+    failed = [each for each in found if not each.oldest or (wanted and version_numbers(each.oldest) > wanted)]
+    lines = [line for each in found for line in wording.stability_lines(each, limit=None)]
+    if any(not each.oldest for each in failed):
+        lines.append(
+            "Use only the headers in torch/csrc/stable and torch/headeronly. "
+            "With TORCH_TARGET_VERSION defined, the compiler points at the others."
+        )
+    elif failed:
+        lines.append(
+            f"For torch {arguments.stable_abi}, compile with -DTORCH_TARGET_VERSION=0x{wanted[0]:02x}{wanted[1]:02x}000000000000."
+        )
+    data = {"file": path, "stable": not failed, "stability": [each._asdict() for each in found]}
+    report(arguments, data, lines or [f"{path} calls nothing in torch"])
+    return int(bool(failed))
 
 
 def _exports(arguments: argparse.Namespace) -> int:

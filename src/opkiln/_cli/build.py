@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 
 
 def add_to(commands: Commands) -> None:
-    parser = add_report(commands, "build", "build a package's extensions into the cache", _execute)
-    parser.add_argument("target", metavar="TARGET", help=targets.HELP)
+    parser = add_report(
+        commands, "build", "build the extensions of a package, or of a recorded run, into the cache", _execute
+    )
+    parser.add_argument("target", metavar="TARGET", help=targets.HELP_WITH_RECORDING)
     parser.add_argument("names", metavar="NAME", nargs="*", help="only these extensions")
     parser.add_argument("--force", action="store_true", help="compile even what the cache has")
     parser.add_argument(
@@ -34,7 +36,8 @@ def add_to(commands: Commands) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    settings, declared = read_settings(), targets.requests_in(arguments.target, arguments.names)
+    settings = read_settings()._replace(record=None)
+    declared = targets.requests_in(arguments.target, arguments.names)
     # First, since an editor is needed most when the build fails.
     if arguments.compile_commands:
         _write_database(arguments.compile_commands, declared, settings)

@@ -23,7 +23,7 @@ def add_to(commands: Commands) -> None:
         "say which library would load, why each other is turned down, and what changed since the last build"
     )
     parser = add_report(commands, "explain", summary, _execute)
-    parser.add_argument("target", metavar="TARGET", help=targets.HELP)
+    parser.add_argument("target", metavar="TARGET", help=targets.HELP_WITH_RECORDING)
     parser.add_argument("names", metavar="NAME", nargs="*", help="only these extensions")
 
 

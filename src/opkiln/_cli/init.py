@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib.metadata
 import importlib.util
 import keyword
 import re
@@ -20,6 +22,10 @@ if TYPE_CHECKING:
     from opkiln._cli.output import Commands
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_HEADERS = {"python": ["pybind11"]}
+_TESTING = {"portable": ["numpy"]}
+# They come with the framework, with the GPU's wheels, or with another extension.
+_NOT_BUNDLED = {"torch": ["libtorch*", "libc10*"], "paddle": ["libpaddle*", "libphi*", "libcommon*"]}
 
 
 class _Template(string.Template):
@@ -34,6 +40,30 @@ def add_to(commands: Commands) -> None:
     parser.set_defaults(execute=_execute)
 
 
+def _values(package: str, framework: str) -> dict[str, str]:
+    distribution, headers = adapter_for(framework).distribution, _HEADERS.get(framework, [])
+    pinned = []
+    if distribution:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            pinned = [f"{distribution}=={importlib.metadata.version(distribution).partition('+')[0]}"]
+    lists = {
+        "requires": ["hatchling", "opkiln", *headers],
+        "dependencies": ["opkiln", *filter(None, [distribution])],
+        "testing": ["pytest", *_TESTING.get(framework, ()), *pinned],
+    }
+    excluded = [*_NOT_BUNDLED.get(framework, ()), "libcudart*", "libopkiln-*"]
+    return {
+        **{key: ", ".join(f'"{name}"' for name in names) for key, names in lists.items()},
+        "package": package,
+        "distribution": package.replace("_", "-"),
+        "framework": framework,
+        "fields": "".join(f'\ninclude_dirs = ["installed:{name}/include"]' for name in headers),
+        "python": "cp{}{}".format(*sys.version_info),
+        "pinned": pinned[0] if pinned else distribution or "none",
+        "excluded": " ".join(f"--exclude '{name}'" for name in excluded),
+    }
+
+
 def _execute(arguments: argparse.Namespace) -> int:
     folder, framework = Path(absolute(str(arguments.folder))), arguments.framework
     package = re.sub(r"[\s._-]+", "_", folder.resolve().name.lower()).strip("_")
@@ -45,11 +75,10 @@ def _execute(arguments: argparse.Namespace) -> int:
         raise DeclarationError(
             f"a package named {package!r} would clash with that module. Choose another name."
         )
-    dependencies = filter(None, ["opkiln", adapter_for(framework).distribution])
-    values = {"package": package, "distribution": package.replace("_", "-"), "framework": framework}
-    values["dependencies"] = ", ".join(f'"{name}"' for name in dependencies)
+    values = _values(package, framework)
     files = {
         folder / "pyproject.toml": "common/pyproject.toml",
+        folder / ".github/workflows/wheel.yml": "common/wheel.yml",
         folder / f"src/{package}/opkiln.toml": "common/opkiln.toml",
         folder / f"src/{package}/__init__.py": f"{framework}/init.py",
         folder / f"src/{package}/csrc/square.cpp": f"{framework}/square.cpp",
@@ -69,7 +98,9 @@ def _execute(arguments: argparse.Namespace) -> int:
     place = shlex.quote(str(folder.resolve()))
     print(f"Created the package {package}. Install and test it in this environment:\n")
     pip = "pip" if importlib.util.find_spec("pip") else "uv pip"
-    tools = "hatchling editables pytest" + " numpy" * (framework == "portable")
+    tools = " ".join(
+        ["hatchling", "editables", *_HEADERS.get(framework, ()), "pytest", *_TESTING.get(framework, ())]
+    )
     print(f"  {pip} install {tools}\n  {pip} install --no-build-isolation -e {place}")
     print(f"  pytest {place}\n\nopkiln is on no package index, so an isolated build would not find it.")
     return 0

@@ -6,22 +6,33 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from opkiln._base.errors import DeclarationError
+from opkiln._base.errors import DeclarationError, did_you_mean
+from opkiln._resolve import recording
 from opkiln._spec.request import Request
 from opkiln._spec.toml import FILE_NAME, Declarations, file_in_package
 from opkiln._target.cpu import for_each_level
 
 HELP = "an opkiln.toml, its folder, the root of its project, or an installed package"
+HELP_WITH_RECORDING = f"{HELP}; or the file of `opkiln run --record`"
 
 
 def requests_in(target: str, names: Sequence[str] = ()) -> list[Request]:
+    if os.path.isfile(target) and recording.is_recording(target):
+        recorded = recording.read(target)
+        for name in set(names) - (known := {request.name for request in recorded}):
+            raise DeclarationError(f"{target} has no extension {name!r}.{did_you_mean(name, known)}")
+        return [request for request in recorded if not names or request.name in names]
     declared = Declarations(file_of(target))
     return [declared.request(name) for name in names or declared.requests]
 
 
 def at_each_cpu_level(requests: Sequence[Request]) -> list[Request]:
     """Returns each request once for every CPU level that it, or what it depends on, has for this kind of machine."""
-    return [variant for request in requests for variant in for_each_level(request)]
+    return [
+        each
+        for request in requests
+        for each in ([request] if request.audience.recorded else for_each_level(request))
+    ]
 
 
 def title_of(request: Request) -> str:

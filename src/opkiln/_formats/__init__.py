@@ -16,6 +16,7 @@ PCH_SPECS = "orders"
 REMOTE_LAYOUT = "v1"
 RECORD_FORMAT = 1
 LABEL_FORMAT = 1
+RECORDING_FORMAT = 1
 EMULATOR_FACT, EMULATOR_SYMBOL = "CUDA emulator", "opkiln_emulator_fault"
 CUDA_FACT = "CUDA"
 """Among a record's facts, the major version of a framework's CUDA build."""

@@ -20,7 +20,7 @@ from opkiln._formats import CUDA_FACT, Library
 from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
-    from opkiln._frameworks.binary import Binary
+    from opkiln._frameworks.binary import Binary, Stability
 
 
 Callbacks = dict[tuple[str, str], Any]
@@ -151,6 +151,10 @@ class Framework:
     def inspect(self, binary: Binary) -> dict[str, Any]:
         """Returns what the runtime must know of a library, which becomes its record's `contents`."""
         return {}
+
+    def stability(self, imports: Collection[str]) -> Stability | None:
+        """Judges a library's unversioned imports. None: the framework has no stable ABI, or is not called."""
+        return None
 
     def runtime(self) -> Runtime:
         return importlib.import_module(f"{type(self).__module__}.runtime")

@@ -8,6 +8,15 @@ from typing import NamedTuple
 from opkiln._platform.binary import Symbol
 
 
+class Stability(NamedTuple):
+    """How a library's imports bind it to its framework."""
+
+    oldest: str | None
+    """The first version that it runs on, like all later ones. None if it is tied to one."""
+    symbols: list[str]
+    """Those that tie it, or those that keep it from an older version."""
+
+
 class Binary(NamedTuple):
     name: str
     """The extension's."""

@@ -48,6 +48,8 @@ class Gpus(Protocol):
 
     def incompatibilities(self, built: CudaRecord, every_gpu: bool) -> list[str]: ...
     def rank(self, built: CudaRecord) -> int: ...
+    def served_by(self, built: CudaRecord) -> list[str]:
+        """Returns those of a library's architectures that run on one of these GPUs."""
 
 
 class Selection(Protocol):

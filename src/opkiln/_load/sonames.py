@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Collection
 
 from opkiln import _platform
 from opkiln._base.settings import Settings
@@ -19,6 +20,9 @@ def with_unique_sonames(library: Library, settings: Settings) -> Library:
         return library
     folder = os.path.dirname(library.path)
     names = {name: _other_name(name, library.digest) for name in library.record["companions"]}
+    # The copy's run path starts at another folder. What the dynamic linker has loaded, it does not search for.
+    for name in (library.record["file"], *names):
+        _load_neighbours(os.path.join(folder, name), names)
     store = writable_store(settings.cache_dir)
     with work_folder(store) as work:
         copies = []
@@ -28,6 +32,16 @@ def with_unique_sonames(library: Library, settings: Settings) -> Library:
                 copy.rename(names)
         artifact = add_artifact(store, "libraries", library.record["name"], copies)
     return library._replace(path=store.path(artifact.name, library.record["file"]), pin=artifact.pin)
+
+
+def _load_neighbours(path: str, bundled: Collection[str]) -> None:
+    """Loads what a library finds by its run path, such as the libraries that auditwheel has put into its wheel."""
+    with _platform.open_binary(path) as library:
+        folders = [_platform.search().expand(entry, path) for entry in library.run_path()]
+        needed = [name for name in library.needed() if name not in bundled]
+    for name in (name for name in needed if not _platform.loader().is_loaded(name)):
+        if found := next(filter(os.path.isfile, (f"{folder}/{name}" for folder in folders)), None):
+            _platform.loader().open_library(found)
 
 
 def _other_name(name: str, salt: str) -> str:

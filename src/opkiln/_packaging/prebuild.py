@@ -18,13 +18,16 @@ from opkiln._cache.location import readable_stores
 from opkiln._cache.observe import no_inputs
 from opkiln._cache.path_map import PathMap
 from opkiln._formats import LABEL_FORMAT, Inputs, Label
+from opkiln._packaging.layout import Layout
 from opkiln._resolve import Resolved, all_of, prebuilt, resolve
 from opkiln._spec.request import Audience, Request
 from opkiln._target import Target, find_sources
 from opkiln._target.cpu import levels_for
 
 
-def prebuild(request: Request, settings: Settings, shipped: Collection[str], into: Path) -> None:
+def prebuild(
+    request: Request, settings: Settings, layout: Layout, shipped: Collection[str], into: Path
+) -> None:
     """Builds into `into` a folder for each CPU level, and for with and without CUDA where that is optional."""
     request = _for_wheel(request)
     levels = levels_for(request, _platform.machine()) or [""]
@@ -33,25 +36,28 @@ def prebuild(request: Request, settings: Settings, shipped: Collection[str], int
     for cuda in ("off", "optional") if has_cpu_part else (request.cuda,):
         for level in levels:
             variant = request._replace(cuda=cuda, cpu_variants=(level,) if level else ())
-            _lay_out(resolve(variant, settings), settings, shipped, into)
+            _lay_out(resolve(variant, settings), settings, layout, shipped, into)
 
 
-def still_fitting(request: Request, folder: Path) -> Iterator[tuple[Path, Label]]:
-    """Yields the libraries in `folder` that were built from today's sources and flags, for any framework version."""
-    paths = PathMap({"root": request.root})
+def still_fitting(request: Request, layout: Layout, folder: Path) -> Iterator[tuple[Path, Label, list[str]]]:
+    """Yields the libraries in `folder` that were built from today's sources and flags, for any framework version.
+
+    Each comes with the files that its build read.
+    """
+    paths = _SourceTree(request, layout)
     for variant in sorted(folder.glob("*")):
         with contextlib.suppress(OSError, ValueError, KeyError):
             label = prebuilt.read_label(str(variant))
             is_whole = digest.of_file(str(variant / label["record"]["file"]))[0] == label["digest"]
             sources = find_sources(request, with_gpu=bool(label["record"]["cuda"]))
-            same = label["declaration"] == prebuilt.declaration_of(request, sources)
+            same = label["declaration"] == prebuilt.declaration_of(request, [*map(layout.place_of, sources)])
             if (
                 is_whole
                 and same
                 and label["flags"] == _flag_variables()
                 and not any(Checker(paths).changes(label["inputs"]))
             ):
-                yield variant, label
+                yield variant, label, list(map(paths.to_path, label["inputs"]["project"]["files"]))
 
 
 def _flag_variables() -> str:
@@ -69,7 +75,9 @@ def _for_wheel(request: Request) -> Request:
     return request.replaced_throughout(audience=Audience(wheel=True))
 
 
-def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], into: Path) -> None:
+def _lay_out(
+    resolved: Resolved, settings: Settings, layout: Layout, shipped: Collection[str], into: Path
+) -> None:
     library = resolved.library
     record = library.record
     target = Target(
@@ -82,9 +90,9 @@ def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], i
         "digest": digest.of_file(library.path)[0],
         "identity": library.digest,
         "size": os.path.getsize(library.path),
-        "declaration": prebuilt.declaration_of(target.request, target.sources),
+        "declaration": prebuilt.declaration_of(target.request, [*map(layout.place_of, target.sources)]),
         "flags": _flag_variables(),
-        "inputs": _shipped_inputs(target, library.digest, shipped),
+        "inputs": _shipped_inputs(target, layout, library.digest, shipped),
         "record": record,
     }
     # One name for each kind of machine served, so that a newer build replaces an older one.
@@ -102,7 +110,7 @@ def _lay_out(resolved: Resolved, settings: Settings, shipped: Collection[str], i
     (folder / prebuilt.LABEL_FILE).write_text(json.dumps(label, indent=1, sort_keys=True), encoding="utf-8")
 
 
-def _shipped_inputs(target: Target, library_digest: str, shipped: Collection[str]) -> Inputs:
+def _shipped_inputs(target: Target, layout: Layout, library_digest: str, shipped: Collection[str]) -> Inputs:
     """Returns the inputs that can be checked once installed, without fingerprints, which differ with each build."""
     results = (
         r
@@ -114,18 +122,38 @@ def _shipped_inputs(target: Target, library_digest: str, shipped: Collection[str
         raise BuildError(f"the sources of {target.request.name!r} changed while it was built. Build again.")
     read, inputs = result["inputs"], no_inputs()
     folders = {str(parent) for path in shipped for parent in Path(path).parents}
-
-    def place(name: str) -> str:
-        return os.path.normpath(target.paths.to_path(name)) if name.startswith("<root>") else ""
-
-    files, absent = read["project"]["files"].items(), read["project"]["absent"].items()
-    # The hook ships each file that the compiler read, even one that it did not foresee.
-    kept = [
-        (name, content) for name, (content, _) in files if place(name) in shipped or (content and place(name))
-    ]
-    inputs["project"]["files"] = {name: [content, None] for name, content in kept}
-    inputs["project"]["absent"] = {name: [known[0], None] for name, known in absent if place(name) in folders}
+    # Each file that the compiler read is shipped, even one that the scan did not foresee.
+    for name, (content, _) in read["project"]["files"].items():
+        path, name_in_wheel = _in_wheel(name, target, layout)
+        if path in shipped or (content and path):
+            inputs["project"]["files"][name_in_wheel] = [content, None]
+    for name, (sought, _) in read["project"]["absent"].items():
+        path, name_in_wheel = _in_wheel(name, target, layout)
+        if path in folders:
+            inputs["project"]["absent"][name_in_wheel] = [sought, None]
     inputs["queries"] = {
         query: answer for query, answer in read["queries"].items() if query.startswith("glob <root>")
     }
     return inputs
+
+
+def _in_wheel(name: str, target: Target, layout: Layout) -> tuple[str, str]:
+    """Returns an input's path here, or "" if it is the machine's, and its name once the wheel is installed."""
+    path = target.paths.to_path(name)
+    if not name.startswith("<root>") and not layout.is_installed(path):
+        return "", name
+    place = layout.place_of(path)
+    return os.path.normpath(
+        path
+    ), name if place == path else f"<root>/{os.path.relpath(place, target.request.root)}"
+
+
+class _SourceTree(PathMap):
+    """Takes the names of a wheel's inputs back to the files that they were copied from."""
+
+    def __init__(self, request: Request, layout: Layout) -> None:
+        super().__init__({"root": request.root})
+        self._layout = layout
+
+    def to_path(self, name: str) -> str:
+        return self._layout.origin_of(super().to_path(name))

@@ -37,6 +37,7 @@ class Linker(Protocol):
     VERBOSE: str
     OWN_FUNCTIONS_FIRST: str
     OWN_FOLDER: str
+    NO_EXECUTABLE_STACK: str
 
     def library_flags(self, name: str) -> list[str]: ...
     def fill_in_name(self, path: str, digest: str) -> None: ...

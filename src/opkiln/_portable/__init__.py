@@ -40,6 +40,9 @@ class Adapter(Framework):
     def link_flags(self, request: Request) -> list[str]:
         return ["-pthread"]
 
+    def cmake_variables(self) -> dict[str, str]:
+        return {"opkiln_DIR": os.path.join(os.path.dirname(self.folder), "cmake")}
+
     def inspect(self, binary: Binary) -> dict[str, Any]:
         entries = (s.name for s in binary.dynamic if s.defined and s.name.startswith(ENTRY_PREFIX))
         return {"entries": sorted(entries)}

@@ -40,6 +40,13 @@ def resolve(
         if id(each) not in known:
             dependencies = [known[id(other)] for other in each.depends]
             known[id(each)] = _resolve_one(each, settings, dependencies, force and each is request)
+    # What a wheel or setuptools will ship is not for this run.
+    if settings.record and not (request.library or request.audience.wheel) and request.style.links_framework:
+        from opkiln._resolve.recording import note
+
+        note(
+            settings.record, [(each, known[id(each)].library.record) for each in request.with_dependencies()]
+        )
     return known[id(request)]
 
 
@@ -61,7 +68,7 @@ def _resolve_one(
 
 
 def _at_hand(target: Target, use: bool) -> Library | None:
-    is_for_testing = target.emulates or ((target.debugs or target.sanitizes) and target.can_compile())
+    is_for_testing = target.emulates or (target.has_debug_information and target.can_compile())
     if target.request.package and not is_for_testing:
         from opkiln._resolve.prebuilt import shipped
 

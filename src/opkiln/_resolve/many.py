@@ -59,5 +59,5 @@ def _with_first_origins(outcomes: list[Resolved | OpkilnError]) -> list[Resolved
 
 def _may_use_cuda(request: Request) -> bool:
     return request.cuda != "off" and bool(
-        request.cuda or any(name.endswith(".cu") for name in request.sources)
+        request.cuda or any(name.endswith(".cu") for name in (*request.sources, *dict(request.inline)))
     )

@@ -53,7 +53,8 @@ def need_of(target: Target, origin: str) -> Need:
     need = Need(checks_cxx_runtime=True, checks_cpu=not request.audience.cpu_level)
     if origin == "prebuilt":
         sonames = [dependency.library.record["soname"] for dependency in target.dependencies]
-        return need._replace(on_every_gpu=target.can_compile(), linked_to=sonames)
+        codes = gpu.listed if gpu and request.audience.recorded else ()
+        return need._replace(on_every_gpu=target.can_compile(), linked_to=sonames, codes=codes)
     if gpu and request.audience.wheel:
         return Need(runs_here=False, codes=gpu.listed, only_those_codes=True)
     for_visible_gpus = bool(gpu and not gpu.listed and not gpu.chosen_by_flags)
@@ -105,7 +106,8 @@ def _against_host(record: Record, need: Need, host: Host) -> list[str]:
     if EMULATOR_FACT in record["facts"] and EMULATOR_FACT not in host.facts:
         return ["built with OPKILN_EMULATE=1, so it has no code for a GPU. Build it again without that"]
     reasons = [
-        f"built for {name} {built.lstrip('>=')}, but {host.facts.get(name, 'none').lstrip('>=')} is installed"
+        f"built for {name} {built.lstrip('>=')}{' or later' * (built[0] == '>' and name == record['framework'])}, "
+        f"but {host.facts.get(name, 'none').lstrip('>=')} is installed"
         for name, built in record["facts"].items()
         if not _admits(built, host.facts.get(name, ""))
     ]

@@ -294,7 +294,8 @@ FIELDS = {
     "framework": Field(
         _one_of(*FRAMEWORKS),
         {"enum": FRAMEWORKS},
-        'Required: `"torch"`, `"jax"`, `"paddle"`, [`"portable"`](portable.md) or `"ctypes"`.',
+        'Required: `"torch"`, `"jax"`, `"paddle"`, [`"portable"`](portable.md), `"ctypes"` or '
+        '[`"python"`](frameworks.md#a-python-module).',
     ),
     "sources": Field(
         _sources,
@@ -310,7 +311,12 @@ FIELDS = {
         "Where relative paths start, in flags too. The default is the folder of the declaring file, or "
         "the working directory where there is none.",
     ),
-    "include_dirs": Field(_list_of(_path), _STRINGS, "Folders of headers."),
+    "include_dirs": Field(
+        _list_of(_path),
+        _STRINGS,
+        "Folders of headers. Here and in `sources`, `installed:pybind11/include` is a path into "
+        "[an installed package](packaging.md#other-peoples-headers).",
+    ),
     "defines": Field(
         _defines,
         _SCALARS,

@@ -7,8 +7,9 @@ from typing import Any
 
 from opkiln._base.graph import walk
 from opkiln._base.namedtuple import NamedTuple
+from opkiln._spec.outside import INSTALLED, index_key, split_installed
 
-FRAMEWORKS = ("torch", "jax", "paddle", "portable", "ctypes")
+FRAMEWORKS = ("torch", "jax", "paddle", "portable", "ctypes", "python")
 ASSEMBLY = {".S": "assembler-with-cpp", ".sx": "assembler-with-cpp", ".s": "assembler"}
 """It is compiled with the compiler and flags of C."""
 LANGUAGES = {
@@ -30,6 +31,8 @@ class Package(NamedTuple):
 
     file: str
     conflicts: tuple[str, ...] = ()
+    copies: tuple[tuple[str, str], ...] = ()
+    """In a wheel: each declared path that leads out of the package, and the copy that stands for it."""
 
 
 class Style(NamedTuple):
@@ -56,6 +59,8 @@ class Audience(NamedTuple):
     """It will run on other machines, from a folder that is not known yet."""
     cpu_level: str | None = None
     """Choose among `cpu_variants` as a CPU of this level would."""
+    recorded: bool = False
+    """It is for a recorded run, whose GPUs `cuda_archs` lists."""
 
 
 class _Fields(NamedTuple):
@@ -130,7 +135,18 @@ class Request(_Fields):
         return tuple(distinct)
 
     def path(self, declared: str) -> str:
-        return self.root if declared == "." else os.path.join(self.root, declared)
+        folder, rest = self.start_of(declared)
+        return folder if rest == "." else os.path.join(folder, rest)
+
+    def start_of(self, declared: str) -> tuple[str, str]:
+        """Returns the folder where a declared path or pattern starts, and the way from there."""
+        if self.package and self.package.copies:
+            home = os.path.dirname(self.package.file)
+            if copy := dict(self.package.copies).get(index_key(declared, self.root, home)):
+                return home, copy
+        if declared.startswith(INSTALLED) and not os.path.exists(f"{self.root}/{declared.partition('/')[0]}"):
+            return split_installed(declared)
+        return self.root, declared
 
     def language(self, source: str) -> str:
         language = LANGUAGES.get(os.path.splitext(source)[1], "c++")

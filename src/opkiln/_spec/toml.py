@@ -12,6 +12,7 @@ from typing import Any
 
 from opkiln._base.errors import DeclarationError, absolute, did_you_mean
 from opkiln._spec import fields
+from opkiln._spec.outside import read_copies
 from opkiln._spec.request import Package, Request
 
 FILE_NAME = "opkiln.toml"
@@ -67,7 +68,7 @@ class Declarations:
             raise DeclarationError(
                 f"'conflicts' must be a list of distributions' names with no versions, not {conflicts!r}."
             )
-        self._package = Package(self.file, tuple(conflicts))
+        self._package = Package(self.file, tuple(conflicts), read_copies(os.path.dirname(self.file)))
         for name, value in _table(document.get("extensions", {}), "extensions").items():
             table = _normalised(value, f"extensions.{name}")
             place = f"extensions.{name}.specializations"

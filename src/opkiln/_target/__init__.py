@@ -16,7 +16,7 @@ from opkiln._base.settings import Settings, read_words
 from opkiln._cache.path_map import PathMap, is_within_any
 from opkiln._formats import EMULATOR_FACT, Library
 from opkiln._frameworks import Framework
-from opkiln._spec.request import LANGUAGES, Request
+from opkiln._spec.request import ASSEMBLY, LANGUAGES, Request
 from opkiln._target import key
 from opkiln._toolchain import commands, flags
 
@@ -63,6 +63,7 @@ class Target:
         # What is shipped is never built for testing.
         is_for_here = not request.audience.wheel
         self.debugs, self.sanitizes = settings.debug and is_for_here, settings.sanitize and is_for_here
+        self.has_debug_information = self.debugs or self.sanitizes
         self.emulates = (
             settings.emulate and is_for_here and self.with_gpu and not request.cmake
         ) and request.framework in _EMULATED_FRAMEWORKS
@@ -118,6 +119,9 @@ class Target:
     def has_device_code(self) -> bool:
         """Tells whether the build may compile GPU code. CUDA may also be in only for its headers and runtime."""
         return bool(self.request.cmake or self.request.style.device_link_flags or "cuda" in self._languages)
+
+    def has_assembly(self) -> bool:
+        return any(source.endswith((*ASSEMBLY,)) for source in self.sources)
 
     def own_folders(self) -> dict[str, str]:
         """Returns the project's folders, by placeholder."""

@@ -101,7 +101,7 @@ def describe_environment(target: Target) -> dict[str, object]:
 
 def _describe_testing(target: Target) -> dict[str, object]:
     # Debug information names the sources' real folders.
-    folders = [target.paths.folders] * (target.debugs or target.sanitizes)
+    folders = [target.paths.folders] * target.has_debug_information
     found = {"OPKILN_DEBUG": target.debugs and folders, "OPKILN_SANITIZE": target.sanitizes and folders}
     described: dict[str, object] = {name: value for name, value in found.items() if value}
     if target.emulates:
@@ -136,6 +136,7 @@ def _revisions(target: Target) -> list[str]:
     return [
         *(["whole list of headers"] if hides_headers else []),
         *(target.gpu.revisions() if target.gpu else []),
+        *(["no executable stack"] if target.has_assembly() and request.style.opkiln_defaults else []),
         *(["framework's count of threads"] if has_own_openmp else []),
     ]
 

@@ -27,10 +27,13 @@ _OTHER_SOURCES = (
 
 def expand(request: Request, declared: str, what: str, wanted: Callable[[str], bool]) -> list[str]:
     """Returns the files that a pattern matches, or raises if there is none. `what` is such as "source file"."""
-    root = request.root.rstrip("/") + "/"
-    pattern = declared.removeprefix(root).removeprefix("./")
+    start, pattern = request.start_of(declared)
+    root = start.rstrip("/") + "/"
+    pattern = pattern.removeprefix(root).removeprefix("./")
     if request.style.opkiln_defaults and any(mark in pattern for mark in "*?["):
-        matches = map(request.path, sorted(glob.glob(pattern, root_dir=root, recursive=True)))
+        matches = (
+            os.path.join(start, name) for name in sorted(glob.glob(pattern, root_dir=root, recursive=True))
+        )
         found = [
             path for path in matches if os.path.isfile(path) and not is_of_a_cache(path.removeprefix(root))
         ]
@@ -45,19 +48,18 @@ def expand(request: Request, declared: str, what: str, wanted: Callable[[str], b
         if paths:
             return paths
         raise DeclarationError(
-            f"extension {request.name!r}: the pattern {declared!r} matches no {what} in {request.root}. "
+            f"extension {request.name!r}: the pattern {declared!r} matches no {what} in {start}. "
             "Correct it, or set 'root' to the folder that it starts from."
         )
-    folder, name = os.path.split(request.path(pattern))
-    if os.path.isdir(request.path(pattern)):
+    folder, name = os.path.split(path := os.path.join(start, pattern))
+    if os.path.isdir(path):
         raise DeclarationError(
             f"extension {request.name!r}: {declared} is a folder, not a {what}. Name its files, or a pattern."
         )
     is_listable = os.path.isdir(folder) and os.access(folder, os.R_OK)
     hint = did_you_mean(name, os.listdir(folder) if is_listable else ())
-    start = (
-        "" if os.path.isabs(declared) else f" Relative paths start at {request.root}; 'root' changes that."
-    )
+    is_relative = start == request.root and not os.path.isabs(declared)
+    remedy = f"Relative paths start at {start}; 'root' changes that." if is_relative else "Correct the path."
     raise DeclarationError(
-        f"extension {request.name!r}: the {what} {folder}/{name} does not exist.{hint}{start or ' Correct the path.'}"
+        f"extension {request.name!r}: the {what} {folder}/{name} does not exist.{hint} {remedy}"
     )

@@ -48,7 +48,9 @@ def build_target(
             raise explain(f"making the CMake target {project.target}", outcome)
         files = _collect(cmake_targets, context.folder())
         groups = [group for cmake_target in cmake_targets for group in cmake_target.flag_groups]
-        described = record.describe(name, files[0], target.framework, objects, _common_cpu(context, groups))
+        # CMake names an object after its source.
+        sources = {path: path.rpartition(".dir/")[2].removesuffix(".o") for path in objects}
+        described = record.describe(name, files[0], target.framework, sources, _common_cpu(context, groups))
     described["companions"] = [os.path.basename(file) for file in files[1:]]
     observer = context.observer()
     if any("=native" in text for _, text in groups):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from opkiln import _platform
@@ -13,7 +14,7 @@ from opkiln._frameworks import Framework, assignments_in, package_folder
 from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
-    from opkiln._frameworks.binary import Binary
+    from opkiln._frameworks.binary import Binary, Stability
 
 _OLDEST = (2, 10)
 _FIRST_WITH_CXX20 = (2, 12)
@@ -125,6 +126,11 @@ class Adapter(Framework):
             "Torch_DIR": f"{self.folder}/share/cmake/Torch",
             "Caffe2_DIR": f"{self.folder}/share/cmake/Caffe2",
         }
+
+    def stability(self, imports: Collection[str]) -> Stability | None:
+        from opkiln._frameworks.torch.stable import stability
+
+        return stability(imports, self.folder, _OLDEST, self._version)
 
     def inspect(self, binary: Binary) -> dict[str, Any]:
         from opkiln._frameworks.torch.registrations import registrations

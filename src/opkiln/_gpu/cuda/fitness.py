@@ -20,6 +20,9 @@ class CudaGpus(NamedTuple):
         unserved = {gpu: why for gpu in sorted(gpus) if (why := _why_not(built, gpu, self.driver))}
         return list(dict.fromkeys(unserved.values())) if every_gpu or len(unserved) == len(gpus) else []
 
+    def served_by(self, built: CudaRecord) -> list[str]:
+        return [code for code in built["codes"] if any(runs_on(code, gpu) for gpu in self.capabilities)]
+
     def rank(self, built: CudaRecord) -> int:
         """Counts the GPUs that get machine code, and so need no compile of PTX."""
         machine_code = [code for code in built["codes"] if code.startswith("sm_")]

@@ -21,6 +21,7 @@ _GNU_HASH, _VERDEF, _VERNEED, _VERSYM = 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE, 0x6F
 _NEEDED, _SONAME, _RPATH, _RUNPATH, _FLAGS_1 = 1, 14, 15, 29, 0x6FFFFFFB
 _NO_DEFAULT_FOLDERS, _POSITION_INDEPENDENT_PROGRAM = 0x800, 0x8000000
 _OLD_VERSION = 0x8000
+_STACK_SEGMENT = 0x6474E551
 _OBJECT_FILE, _SHARED_FILE = 1, 3
 _LOCAL, _WEAK = 0, 2
 _FUNCTION, _SOURCE_FILE, _INDIRECT_FUNCTION = 2, 4, 10
@@ -72,8 +73,9 @@ class ElfFile:
             (count,) = struct.unpack("<32xQ", self._bytes(table, 40))
         rows = self._bytes(table, count * 64)
         self._sections = [_Section(*row) for row in struct.iter_unpack("<4xI16xQQI20x", rows)]
+        self._segments = segments, segment_count * 56
         if not self._sections:
-            self._sections = self._sections_from_segments(self._bytes(segments, segment_count * 56))
+            self._sections = self._sections_from_segments(self._bytes(*self._segments))
 
     def __enter__(self) -> Self:
         return self
@@ -130,6 +132,11 @@ class ElfFile:
         """Returns whether it is a shared library, and neither a program nor an object file."""
         is_program = self._has_flag(_POSITION_INDEPENDENT_PROGRAM)
         return self._type == _SHARED_FILE and bool(self._dynamic) and not is_program
+
+    def needs_executable_stack(self) -> bool:
+        flags = dict(struct.iter_unpack("<II48x", self._bytes(*self._segments)))
+        # On x86-64 a library that does not say is taken to need one.
+        return bool(flags.get(_STACK_SEGMENT, self.machine == "x86_64") & 1)
 
     def is_stripped(self) -> bool:
         return not self._of_kind(_SYMTAB)

@@ -13,6 +13,8 @@ VERBOSE = "-Wl,--verbose"
 """GNU's linkers then also tell what they sought in vain, and the scripts that they included."""
 OWN_FUNCTIONS_FIRST = "-Wl,-Bsymbolic-functions"
 OWN_FOLDER = "$ORIGIN"
+NO_EXECUTABLE_STACK = "-Wl,-z,noexecstack"
+"""Assembly asks for an executable stack unless it says otherwise, and glibc 2.41 refuses to load that."""
 _BLANK = "0" * 20
 # A library, or a flag that says how the libraries after it are linked.
 _ABOUT_LIBRARIES = re.compile(
