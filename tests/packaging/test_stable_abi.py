@@ -13,6 +13,7 @@ from tests.support import finish, write
 STABLE = """
     #include <torch/csrc/stable/library.h>
     #include <torch/csrc/stable/ops.h>
+    #include <torch/csrc/stable/tensor.h>
     using torch::stable::Tensor;
     Tensor twice(const Tensor &x) {
       Tensor y = torch::stable::empty_like(x);

@@ -117,9 +117,8 @@ def _stability(arguments: argparse.Namespace) -> int:
             "With TORCH_TARGET_VERSION defined, the compiler points at the others."
         )
     elif failed:
-        lines.append(
-            f"For torch {arguments.stable_abi}, compile with -DTORCH_TARGET_VERSION=0x{wanted[0]:02x}{wanted[1]:02x}000000000000."
-        )
+        target = f"{wanted[0] << 56 | wanted[1] << 48:#018x}"
+        lines.append(f"For torch {arguments.stable_abi}, compile with -DTORCH_TARGET_VERSION={target}.")
     data = {"file": path, "stable": not failed, "stability": [each._asdict() for each in found]}
     report(arguments, data, lines or [f"{path} calls nothing in torch"])
     return int(bool(failed))

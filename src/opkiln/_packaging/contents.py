@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from opkiln._base.errors import DeclarationError
 from opkiln._builder.scan import Scanner, header_name
@@ -12,15 +13,25 @@ from opkiln._spec.request import Request
 from opkiln._target import find_public_headers, find_sources
 from opkiln._toolchain import flags
 
+HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tpp")
 
-def needed_files(request: Request, layout: Layout) -> list[str]:
-    """Returns the files that the declaration reaches, but for those of a full path, which belong to the machine."""
+
+def needed_files(request: Request, layout: Layout, is_compiled: bool = False) -> list[str]:
+    """Returns the files that the declaration reaches, but for those of a full path, which belong to the machine.
+
+    Only a compiler can follow an #include of a macro. Unless one will, all headers that it might reach count.
+    """
     words = [*request.cflags, *request.cxxflags, *request.cudaflags, *request.ldflags]
     declared = [*request.include_dirs, *flags.values_of(words, flags.INCLUDE_OPTIONS)]
     scanner = Scanner([request.path(folder) for folder in declared if not os.path.isabs(folder)])
     starts = [*find_sources(request, request.cuda != "off"), *find_public_headers(request)]
     scanned = [path for path in scanner.closure(starts) if is_declared(path, request, layout)]
     _require_includes_survive(request, layout, scanner, scanned)
+    if not is_compiled and any(not header_name(text) for path in scanned for text in scanner.includes(path)):
+        folders = [request.path(folder) for folder in request.include_dirs if not os.path.isabs(folder)]
+        scanned += [
+            str(path) for folder in folders for path in Path(folder).rglob("*") if path.suffix in HEADERS
+        ]
     others = flags.named_files([word for word in words if not os.path.isabs(word)], request.root)
     if request.cmake:
         others.append(os.path.join(request.path(request.cmake.source_dir), "CMakeLists.txt"))

@@ -45,7 +45,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
                 files, tag = project.wheel(included, Path(self._scratch))
                 build_data.update({"pure_python": False, "tag": tag} if tag else {})
             else:
-                files = {os.path.relpath(path, self.root): path for path in project.sdist_files()}
+                files = {os.path.relpath(path, self.root): path for path in project.sdist_files(included)}
         except OpkilnError as error:
             self.finalize(version, build_data, "")
             raise SystemExit(f"opkiln: {error}") from None

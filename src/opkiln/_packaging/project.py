@@ -81,8 +81,9 @@ class Project:
             requirements += [tool for tool in ("cmake", "ninja") if not _platform.find_program(tool)]
         return requirements
 
-    def sdist_files(self) -> list[str]:
+    def sdist_files(self, included: Collection[str] = ()) -> list[str]:
         """Returns the project's files that a wheel's build will read."""
+        self._require_gather_left_out(included)
         files = []
         for toml, requests in self._declared.items():
             layout = self._layout(toml)
@@ -93,24 +94,30 @@ class Project:
 
     def wheel(self, included: Collection[str], scratch: Path) -> Wheel:
         """Prebuilds into `scratch`. `included` are the files that the backend ships anyway."""
-        selection, gather = Selection(self.requests), Path(self._root, self._options.gather)
-        if self._options.gather and any(Path(path).is_relative_to(gather) for path in included):
-            raise DeclarationError(
-                f"the folder {self._options.gather} would itself be shipped. Add it to .gitignore."
-            )
-        top = gather if self._options.gather and not selection.nothing else scratch
+        self._require_gather_left_out(included)
+        selection = Selection(self.requests)
+        top = (
+            Path(self._root, self._options.gather)
+            if self._options.gather and not selection.nothing
+            else scratch
+        )
         files: dict[str, str] = {}
         records: list[Record] = []
         for toml, requests in self._declared.items():
             layout, place = self._layout(toml), os.path.dirname(self._tomls[toml])
-            needed = {toml, *(path for request in requests for path in needed_files(request, layout))}
+            needed = {
+                toml,
+                *(path for request in requests for path in needed_files(request, layout, is_compiled=True)),
+            }
             for request in requests:
                 libraries = Path(place, prebuilt.FOLDER, request.name)
                 if selection.wants(request) and not request.library:
                     self._prebuild(
                         request, layout, {*included, *needed}, top / libraries, selection.insists()
                     )
-                for folder, label, read in still_fitting(request, layout, top / libraries):
+                fitting = list(still_fitting(request, layout, top / libraries))
+                needed.update(() if fitting else needed_files(request, layout))
+                for folder, label, read in fitting:
                     files |= {
                         str(libraries / folder.name / file.name): str(file) for file in folder.iterdir()
                     }
@@ -129,6 +136,11 @@ class Project:
         self._warn_of_other_versions(selection, records)
         has_binaries = records or any(re.search(r"\.(a|so(\.[\d.]+)?)$", path) for path in files)
         return Wheel(dict(sorted(files.items())), _tag(records) if has_binaries else None)
+
+    def _require_gather_left_out(self, included: Collection[str]) -> None:
+        gather = self._options.gather
+        if gather and any(Path(path).is_relative_to(Path(self._root, gather)) for path in included):
+            raise DeclarationError(f"the folder {gather} would itself be shipped. Add it to .gitignore.")
 
     def _layout(self, toml: str) -> Layout:
         return Layout(

@@ -14,6 +14,8 @@ from opkiln._platform.binary import BinaryError
 
 _SHIM = ("aoti_torch_", "torch_")
 _OF_TORCH = re.compile(r"_Z.*(?<!\d)(3c10|2at|5torch|6caffe2)|THP[A-Z]")
+# torch has copies of parts of libstdc++, which the linker meets first.
+_OF_THE_RUNTIME = re.compile(r"_Z(T[VIST]|N[KRO]*)?(S[tabsiod]|9__gnu_cxx|10__cxxabiv1)|_Z[dn][law]|__cxa_")
 _HEADERS = ("stable/c/*.h", "inductor/aoti_torch/c/*.h", "inductor/aoti_torch/generated/*.h")
 _LINE = re.compile(r"(?m)^[ \t]*#[ \t]*(if|endif)(.*)|//.*|\b((?:aoti_)?torch_\w+)\s*\(")
 _Version = tuple[int, ...]
@@ -26,7 +28,7 @@ def stability(
     shims = {name for name in imports if name.startswith(_SHIM)}
     ties = set(filter(_OF_TORCH.match, imports))
     if shims and not ties:  # torch's libraries also export what they bundle, such as BLAS
-        ties = _exported_by_torch({*imports} - shims, folder)
+        ties = _exported_by_torch({name for name in imports if not _OF_THE_RUNTIME.match(name)} - shims, folder)
     if ties or not shims:
         return Stability(None, sorted(ties)) if ties else None
     known = _first_versions(folder)

@@ -15,12 +15,13 @@ from typing import Any
 from setuptools import Command
 
 from opkiln._base.errors import DeclarationError, OpkilnError
+from opkiln._packaging.contents import HEADERS
 from opkiln._packaging.project import Project, read_options
 from opkiln._spec.request import LANGUAGES
 from opkiln._spec.toml import FILE_NAME
 
 _NAME = "build_opkiln"
-_CODE = (*LANGUAGES, ".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tpp")
+_CODE = (*LANGUAGES, *HEADERS)
 
 
 def extended_command(name: str, find: Callable[[str], Any], options: Mapping[str, Any]) -> Any:
