@@ -18,7 +18,13 @@ SOURCE = REPOSITORY / "src/opkiln"
         # The audit models glibc's dynamic linker, and flags.py reads what users have typed.
         (
             r"\bELF\b|ElfFile|-Wl,|-Xlinker",
-            ("_platform/linux/", "_platform/__init__.py", "_audit/", "_toolchain/flags.py"),
+            (
+                "_platform/linux/",
+                "_platform/__init__.py",
+                "_platform/cross.py",
+                "_audit/",
+                "_toolchain/flags.py",
+            ),
         ),
         (r"(?m)^ *(import|from) torch\b", ("_frameworks/torch/", "_portable/bindings/torch/", "compat/")),
         (r"(?<![\w.])torch(\.\w+)*\._(?!_)|forward_ad\._", ("_frameworks/torch/private.py",)),

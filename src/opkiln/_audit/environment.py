@@ -40,7 +40,7 @@ class Environment:
     """The end of a `with` block closes the files opened through it. It can be used again."""
 
     def __init__(self) -> None:
-        _platform.require_supported()
+        _platform.require_linux("an audit")
         self._files: dict[str, ElfFile | None] = {}
         self.program = search.program()
         self.loaded = search.mapped_code()

@@ -10,14 +10,13 @@ import _imp
 import contextlib
 import itertools
 import logging  # noqa: F401  # its hook takes a lock that imports need, so it must be registered before ours
-import os
 import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from opkiln._base.threads import exclusive, package_of, stack_of
+from opkiln._base.threads import at_fork, exclusive, package_of, stack_of
 
 # The importing thread may itself be waiting for the one that forks.
 _PATIENCE_SECONDS = 60.0
@@ -82,6 +81,4 @@ def _forget_other_threads() -> None:
     _let_others_go_on()
 
 
-os.register_at_fork(
-    before=_await_a_safe_moment, after_in_parent=_let_others_go_on, after_in_child=_forget_other_threads
-)
+at_fork(before=_await_a_safe_moment, after_in_parent=_let_others_go_on, after_in_child=_forget_other_threads)

@@ -214,4 +214,11 @@ VARIABLES = {
         "what can be built",
         "`all`, `none`, or names: the extensions that a wheel must have prebuilt.",
     ),
+    "OPKILN_TARGET": Variable(
+        _TEXT,
+        None,
+        "this machine",
+        "The [platform of a wheel](packaging.md#wheels-for-other-platforms): `linux_x86_64`, `linux_aarch64`, "
+        "`win_amd64` or `macosx_11_0_arm64`.",
+    ),
 }

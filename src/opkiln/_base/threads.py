@@ -30,6 +30,12 @@ def start_thread(
     return thread
 
 
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """Does what os.register_at_fork does, where processes can fork."""
+    if hasattr(os, "fork"):
+        os.register_at_fork(**hooks)
+
+
 def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
     """Yields this frame, and then its callers'."""
     while frame:
@@ -102,4 +108,4 @@ def _forget_other_threads() -> None:
         del _owners[task]
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+at_fork(after_in_child=_forget_other_threads)

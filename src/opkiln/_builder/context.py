@@ -134,7 +134,7 @@ class BuildContext:
             self.store,
             self.is_own,
             verdicts,
-            has_cuda=self.target.with_gpu,
+            vendor=self.target.vendor,
         )
 
     def programs_as_inputs(self, drivers: Mapping[str, str], tools: Mapping[str, str]) -> Inputs:

@@ -69,7 +69,7 @@ def build_error(
     store: Store,
     is_own: Callable[[str], bool],
     verdicts: str = "",
-    has_cuda: bool = False,
+    vendor: str | None = None,
 ) -> BuildError:
     """Stores a failed step's log and returns its error. `step` completes "Extension 'x' failed while ..."."""
     if _DISK_FULL.search(outcome.output):
@@ -89,14 +89,14 @@ def build_error(
 
         encoding = _wrong_encoding(os.path.join(outcome.cwd, error.file))
         text = unknown_parameter(f"{error.file}:{error.line}", error.message, outcome.output) or error.text
-        lead, repeatable = encoding or text + _remedy(error.message, has_cuda), True
+        lead, repeatable = encoding or text + _remedy(error.message, vendor), True
     elif block := re.search(r"^CMake Error.*\n(?:(?: .*)?\n){0,30}", outcome.output, re.M):
         lead = block[0].strip()
     else:
         lines = outcome.output.strip().splitlines()
         telling = [line for line in lines if _OTHER_ERROR.search(line) and "exit" not in line]
         lead = "\n".join(telling[:5] or lines[-10:]) or f"exit status {outcome.status}, and no message"
-        lead += _remedy(lead, has_cuda)
+        lead += _remedy(lead, vendor)
     command = f"cd {shlex.quote(outcome.cwd)} && {shlex.join(outcome.argv)}"
     message = f"{lead}{verdicts}\nExtension {name!r} failed while {step}.\n  command: {command}"
     with contextlib.suppress(OSError):
@@ -130,8 +130,8 @@ def _wrong_encoding(path: str) -> str | None:
     return None
 
 
-def _remedy(message: str, has_cuda: bool) -> str:
-    if advice := _gpu.vendor().remedy(message, has_cuda):
+def _remedy(message: str, vendor: str | None) -> str:
+    if advice := _gpu.vendor(vendor or "cuda").remedy(message, bool(vendor)):
         return f"\n{advice}"
     if absent := re.search(
         r"""(?:^|error: )(\S+): No such file|'(\S+)' file not found|source file "(\S+)["]""", message

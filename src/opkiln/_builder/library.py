@@ -22,7 +22,7 @@ from opkiln._cache.inputs import Checker
 from opkiln._cache.observe import merge
 from opkiln._cache.publish import add_artifact, remember
 from opkiln._cache.store import Store
-from opkiln._formats import CUDA_FACT, Built, Inputs, Library, Record
+from opkiln._formats import CUDA_FACT, Built, Inputs, Library, Record, gpu_record
 from opkiln._target import Target
 from opkiln._toolchain import flags
 
@@ -78,12 +78,8 @@ def _finish(
     described["needs"] = [dependency.library.record["soname"] or "" for dependency in target.dependencies]
     codes = described["cuda"]["codes"] if described["cuda"] else []
     described["cuda"] = None
-    if target.gpu and context.toolkit:
-        described["cuda"] = {
-            "toolkit": context.toolkit.version,
-            "asked": [*target.gpu.listed],
-            "codes": codes,
-        }
+    if target.vendor and target.gpu and context.toolkit:
+        described["cuda"] = gpu_record(target.vendor, context.toolkit.version, [*target.gpu.listed], codes)
     else:  # without CUDA, it serves the framework's CPU and CUDA builds alike
         described["facts"].pop(CUDA_FACT, None)
     record_path = os.path.join(context.folder(), RECORD_FILE)
@@ -144,8 +140,9 @@ def _link(
     compiled: Sequence[Compiled],
     macros: Mapping[str, str | None],
 ) -> Built:
-    request = context.target.request
-    output = os.path.join(context.folder(), request.name + ("" if request.style.executable else ".so"))
+    target, request = context.target, context.target.request
+    suffix = target.platform.suffix if target.platform else "" if request.style.executable else ".so"
+    output = os.path.join(context.folder(), request.name + suffix)
     objects = {
         path: context.name_of(unit.source).partition(">/")[2] or os.path.basename(unit.source)
         for unit, each in zip(units, compiled, strict=True)
@@ -153,7 +150,8 @@ def _link(
     }
     linked = link(context, list(objects), output)
     cpu = (feature for compiler in context.compilers.values() for feature in compiler.cpu)
-    described = record.describe(request.name, output, context.target.framework, objects, cpu, macros)
+    vendors = filter(None, [target.vendor])
+    described = record.describe(request.name, output, target.framework, objects, cpu, macros, vendors)
     parts = [linked, *(unit.inputs for unit in compiled)]
     built = _finish(context, [output], described, parts, any(unit.sliced for unit in compiled))
     return built._replace(torn_by=None if built.current else _read_in_two_versions(compiled))

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from opkiln import _platform
 from opkiln._base.log import warn_once
 from opkiln._builder.context import BuildContext
 from opkiln._cache import digest
-from opkiln._cache.observe import merge
+from opkiln._cache.observe import Observer, merge
 from opkiln._formats import Inputs
 from opkiln._toolchain import flags
+
+if TYPE_CHECKING:
+    from opkiln._platform.cross import Platform
 
 
 def link(context: BuildContext, objects: Sequence[str], output: str) -> Inputs | None:
@@ -31,6 +35,10 @@ def link(context: BuildContext, objects: Sequence[str], output: str) -> Inputs |
     given = [word for word in (*compiler.argv[1:], *words) if word not in ours]
     named = flags.named_files(given, context.root)
     observer = context.observer(named)
+    if target.platform:
+        _link_for(target.platform, context, [*compiler.argv, *words], output, observer)
+        observer.read(named)
+        return None if observer.unsettled else observer.inputs
     argv = [*compiler.argv, *words, "-o", output, style.TRACE]
     verbose = context.run([*argv, style.VERBOSE])
     outcome = context.run(argv) if verbose.status or not os.path.exists(output) else verbose
@@ -68,3 +76,18 @@ def link(context: BuildContext, objects: Sequence[str], output: str) -> Inputs |
     chosen = flags.values_of(linker_words, ["-fuse-ld="])
     linker = context.programs_as_inputs({}, compiler.tool(f"ld.{chosen[-1]}" if chosen else "ld"))
     return None if observer.unsettled else merge([observer.inputs, linker])
+
+
+def _link_for(
+    platform: Platform, context: BuildContext, argv: Sequence[str], output: str, observer: Observer
+) -> None:
+    """Links with zig. It does not tell what it read, so each file counts that a -l might stand for."""
+    if (outcome := context.run([*argv, "-o", output])).status:
+        raise context.error(f"linking for {platform.tag}", outcome)
+    words = flags.as_linker_gets(argv[1:], context.root)
+    folders = list(map(context.target.request.path, flags.values_of(words, ["-L"])))
+    names = [name for library in flags.values_of(words, ["-l"]) for name in platform.file_names(library)]
+    observer.read(list(filter(os.path.isfile, (f"{folder}/{name}" for folder in folders for name in names))))
+    observer.sought(folders, names)
+    if platform.is_linux():
+        _platform.linker().fill_in_name(output, digest.of_file(output)[0])

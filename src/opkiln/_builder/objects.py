@@ -94,7 +94,10 @@ def compile_object(context: BuildContext, shortcuts: Shortcuts, unit: Unit, shar
         headers = [header for header in product.headers if header != unit.source]
         # A launcher's cache may give the list of an earlier compile, in which other files had the same text.
         # A GPU compiler's -MMD cannot be overruled, and shows in that not even the C library's headers are listed.
-        is_short = unit.language == "cuda" and not any(header.endswith("/stddef.h") for header in headers)
+        # For HIP, clang lists only what the host's pass has read.
+        is_short = unit.language == "cuda" and (
+            context.target.vendor == "rocm" or not any(header.endswith("/stddef.h") for header in headers)
+        )
         unlisted = scanned if compiler.launcher or is_short else _unlisted(scanned, headers)
         observer.compiled(
             unit.source,
@@ -164,7 +167,7 @@ def _compile(context: BuildContext, shortcuts: Shortcuts, task: Task, share: Sha
         if not product.outcome.status:
             shortcuts.note_plain_success(task)
     if product.outcome.status:
-        shown = product.outcome._replace(argv=[*task.argv, *_source_flags(unit)])
+        shown = product.outcome._replace(argv=[*task.argv, *_source_flags(context, unit)])
         raise context.error(f"compiling {task.source}", shown if product.sliced else product.outcome)
     if launchers.may_distribute(task.launcher) and task.language != "cuda":
         for other in filter(
@@ -188,15 +191,16 @@ def _command(context: BuildContext, unit: Unit, own: Sequence[str]) -> list[str]
         folders = {}
     host = [*plan.family_flags(compiler.host_family, unit.language), *plan.prefix_maps(folders)]
     if unit.language == "cuda" and context.toolkit:
-        last = context.toolkit.reproducible_flags(compiler, context.name_of(unit.source))
+        last = context.toolkit.flags_of_source(compiler, context.name_of(unit.source))
         return [*compiler.argv, *context.toolkit.source_flags([], host), *own, *last]
     return [*compiler.argv, *host, *own]
 
 
-def _source_flags(unit: Unit) -> list[str]:
+def _source_flags(context: BuildContext, unit: Unit) -> list[str]:
     # With -x, distcc's host would preprocess a C++ source a second time.
     is_plain = unit.language == "c++" and unit.source.endswith((".cc", ".cpp", ".cxx"))
-    kind = [] if is_plain else ["-x", unit.assembly or ("cu" if unit.language == "cuda" else unit.language)]
+    language = context.toolkit.language if unit.language == "cuda" and context.toolkit else unit.language
+    kind = [] if is_plain else ["-x", unit.assembly or language]
     return [*kind, "-c", unit.source]
 
 
@@ -208,7 +212,7 @@ def _run_compiler(context: BuildContext, task: Task, share: Share) -> Product:
     threads = share.gpu_threads if is_gpu else 1
     with context.slots(max(threads, share.gpu_slots) if is_gpu else 1):
         outcome = context.run(
-            [*task.launcher, *task.argv, *_source_flags(unit), *listing, "-o", output],
+            [*task.launcher, *task.argv, *_source_flags(context, unit), *listing, "-o", output],
             context.toolkit.thread_flags(threads) if context.toolkit and threads > 1 else [],
         )
     if unit.assembly == "assembler":  # it is not preprocessed, so nothing lists what it read

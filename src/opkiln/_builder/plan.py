@@ -76,7 +76,8 @@ class Plan:
             includes += [word for header in target.public_headers for word in ("-include", header)]
         host = ["-fPIC", *(["-fopenmp"] if request.openmp else [])]
         host += ["-fvisibility=hidden"] if target.public_headers else []
-        level = [f"-march={target.cpu_level}"] if target.cpu_level else []
+        spell_level = target.platform.level_flag if target.platform else "-march={}".format
+        level = [spell_level(target.cpu_level)] if target.cpu_level else []
         last = [*level, *testing_flags(target)]
         preprocessor = target.flag_variables["CPPFLAGS"]
         if target.emulates:
@@ -114,7 +115,9 @@ class Plan:
             for flag in self.compile_flags(language)
         ]
         flags = [] if request.style.executable else ["-shared"]
-        if request.style.opkiln_defaults and not request.style.executable:
+        if target.platform:
+            flags += target.platform.library_flags(request.name)
+        elif request.style.opkiln_defaults and not request.style.executable:
             flags += _platform.linker().library_flags(request.name)
             flags += [_platform.linker().NO_EXECUTABLE_STACK] * target.has_assembly()
         flags += dict.fromkeys(
@@ -131,12 +134,14 @@ class Plan:
             flags += [f"-L{folder}", *(_platform.linker().run_path(run_path) if run_path else [])]
         if target.dependencies:  # named even if no symbol is found there, so that a diagnosis looks there
             paths = [dependency.library.path for dependency in target.dependencies]
-            flags += _platform.linker().linked(paths, always=True)
+            flags += paths if target.platform else _platform.linker().linked(paths, always=True)
         libraries = _emulator.libraries(request.libraries) if target.emulates else request.libraries
         return [*flags, *(f"-l{name}" for name in libraries), *request.style.last_ldflags]
 
     def _run_path(self, folder: str) -> str | None:
-        request = self._request
+        request, platform = self._request, self._target.platform
+        if platform and not platform.is_linux():
+            return None
         if not request.audience.wheel or not request.package:
             return folder if request.style.opkiln_defaults else None
         # A shipped library lies three folders below its opkiln.toml.
@@ -164,6 +169,7 @@ def generated_headers(target: Target, toolkit: Toolkit | None) -> dict[str, str]
 
 def _defines(target: Target) -> list[str]:
     own = {"OPKILN_WITH_CUDA": target.with_gpu, "OPKILN_DEBUG": target.debugs}
+    own["__HIP_PLATFORM_AMD__"] = target.vendor == "rocm"
     defines = [*((name, None) for name, is_set in own.items() if is_set), *target.request.defines]
     return [f"-D{name}" if value is None else f"-D{name}={value}" for name, value in defines]
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from opkiln import _gpu, _platform
-from opkiln._formats import EMULATOR_FACT, EMULATOR_SYMBOL, RECORD_FORMAT, Record, version_numbers
+from opkiln._formats import EMULATOR_FACT, EMULATOR_SYMBOL, RECORD_FORMAT, Record, gpu_record, version_numbers
 from opkiln._frameworks import Framework
 from opkiln._frameworks.binary import Binary
 from opkiln._platform.binary import BinaryError
@@ -21,16 +21,21 @@ def describe(
     objects: Mapping[str, str] = {},
     cpu: Iterable[str] = (),
     macros: Mapping[str, str | None] | None = None,
+    vendors: Iterable[str] = _gpu.VENDORS,
 ) -> Record:
     """Returns the record of the library at `path`: what it needs of a machine, and what it contains.
 
-    `objects` maps each of its objects to the name of its source.
+    `objects` maps each of its objects to the name of its source. `vendors` are those whose GPU code it may have.
     """
-    with _platform.open_binary(path) as library:
+    with _platform.read_library(path) as library:
         machine, dynamic, static = library.machine, library.dynamic_symbols(), library.static_symbols()
         imports = [(version, symbol) for _, version, symbol in library.versioned_imports()]
         soname, needed = library.soname(), library.needed()
-    codes = _gpu.vendor().codes_in(path)
+    gpu_records = (
+        gpu_record(vendor, None, [], codes)
+        for vendor in vendors
+        if (codes := _gpu.vendor(vendor).codes_in(path))
+    )
     versioned = {symbol for _, symbol in imports}
     stability = framework.stability([s.name for s in dynamic if not s.defined and s.name not in versioned])
     oldest, tied_by = stability and stability.oldest, set()
@@ -57,7 +62,7 @@ def describe(
         "glibc": glibc[0].removeprefix("GLIBC_") if glibc else None,
         "libstdcxx": _newest(imports, "GLIBCXX_"),
         "cpu": sorted(set(cpu)),
-        "cuda": {"toolkit": None, "asked": [], "codes": codes} if codes else None,
+        "cuda": next(gpu_records, None),
         "preloads": [name for name in needed if re.match(r"lib(clang_rt\.)?(hw)?[at]san\b", name)],
         "soname": soname,
         "needs": [],

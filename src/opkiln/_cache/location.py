@@ -10,10 +10,13 @@ from opkiln._base.errors import UnavailableError
 from opkiln._base.log import warn_once
 from opkiln._cache.store import Store
 from opkiln._formats import CACHE_LAYOUT
+from opkiln._platform import IS_LINUX, require_linux
 
 
 def readable_stores(chosen: str | None) -> Iterator[Store]:
     """Yields the stores to look in, in order, and creates nothing."""
+    if not IS_LINUX:
+        return
     if chosen and _is_trusted(chosen) and not _is_noexec(chosen):
         yield Store(chosen)
     if not chosen or _obstacle(chosen):
@@ -21,6 +24,7 @@ def readable_stores(chosen: str | None) -> Iterator[Store]:
 
 
 def writable_store(chosen: str | None) -> Store:
+    require_linux("the cache")
     obstacle = (_obstacle(chosen) or _create(chosen)) if chosen else "there is no home folder"
     if chosen and not obstacle:
         _is_trusted(chosen)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, Self
 
 from opkiln._base.forks import holding_forks
-from opkiln._base.threads import is_elsewhere, start_thread
+from opkiln._base.threads import at_fork, is_elsewhere, start_thread
 from opkiln._cache.store import Store
+
+if sys.platform != "win32":  # which has no cache
+    import fcntl
 
 HEARTBEAT_SECONDS = 2.0
 # A holder that is stopped, or whose host is cut off, keeps its lock but not its heartbeat.
@@ -132,4 +135,4 @@ def _drop_inherited_locks() -> None:
         os.close(_open_locks.pop())
 
 
-os.register_at_fork(after_in_child=_drop_inherited_locks)
+at_fork(after_in_child=_drop_inherited_locks)

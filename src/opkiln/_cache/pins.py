@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Self
+
+if sys.platform != "win32":  # which has no cache
+    import fcntl
 
 _TRIES = 200
 

@@ -40,6 +40,10 @@ _VARIABLES = (
     "CUDA_PATH",
     "CUDA_VISIBLE_DEVICES",
     "TORCH_CUDA_ARCH_LIST",
+    "HIPCXX",
+    "ROCM_HOME",
+    "ROCM_PATH",
+    "PYTORCH_ROCM_ARCH",
     "MAX_JOBS",
 )
 _MAY_HOLD_SECRETS = ("OPKILN_REMOTE", "OPKILN_SIGNING_KEY", "OPKILN_TRUSTED_KEYS")
@@ -61,15 +65,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    _platform.require_supported()
-    rows = [
-        *_system(),
-        *_remote(),
-        *_compilers(),
-        *(Row("CUDA", *row) for row in _gpu.vendor().report()),
-        *_frameworks(),
-        *_environment(),
-    ]
+    rows = [*_system(), *_building(), *_frameworks(), *_environment()]
     rows += _extensions(arguments.target) if arguments.target else []
     shown = [
         (
@@ -108,7 +104,16 @@ def _system() -> Iterator[Row]:
         "ok",
         f"{(levels or [_platform.machine()])[-1]}, glibc {_platform.glibc()}, {size}",
     )
+
+
+def _building() -> Iterator[Row]:
+    if obstacle := _platform.why_not_building():
+        yield Row("compilers", "all", "absent", obstacle)
+        return
     yield _check("system", "settings, cache", lambda: writable_store(read_settings().cache_dir).folder)
+    yield from (*_remote(), *_compilers())
+    for section, vendor in (("CUDA", "cuda"), ("ROCm", "rocm")):
+        yield from (Row(section, *row) for row in _gpu.vendor(vendor).report())
 
 
 def _compilers() -> Iterator[Row]:
@@ -129,9 +134,9 @@ def _frameworks() -> Iterator[Row]:
         except UnavailableError as error:
             yield Row("frameworks", name, "absent", str(error))
             continue
-        cuda = "CPU only"
-        if not framework.lacks_cuda():
-            command = _gpu.vendor().select(Request(name, name, "/"), framework).command
+        cuda = "for ROCm" if framework.gpu_vendor == "rocm" else "CPU only"
+        if _platform.IS_LINUX and not framework.lacks_cuda():
+            command = _gpu.vendor("cuda").select(Request(name, name, "/"), framework).command
             cuda = command.obstacle or f"CUDA operators are built with {command.program}"
         yield Row("frameworks", name, "ok", f"{framework.identity[0]} at {framework.folder}; {cuda}")
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from opkiln._base.errors import DeclarationError, absolute
-from opkiln._platform import find_program
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands
@@ -46,7 +46,7 @@ def run(words: Sequence[str]) -> int:
             environment |= sanitizers.environment()
     argv = [sys.executable, *words]
     if not words[0].startswith("-") and not os.path.exists(words[0]):
-        if not (program := find_program(words[0])):
+        if not (program := shutil.which(words[0])):
             raise DeclarationError(f"{words[0]} is neither a file nor a command on the PATH.")
         argv = [program, *words[1:]]
     if recording:
@@ -55,5 +55,10 @@ def run(words: Sequence[str]) -> int:
         environment["OPKILN_RECORD"] = absolute(recording)
         note(environment["OPKILN_RECORD"])
     search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+    environment["PYTHONPATH"] = search_path
+    if sys.platform == "win32":  # where execve would return to the shell at once
+        import subprocess
+
+        return subprocess.call(argv, env=environment)
     # The program takes this process's place, so signals and the exit status need no forwarding.
-    os.execve(argv[0], argv, environment | {"PYTHONPATH": search_path})
+    os.execve(argv[0], argv, environment)

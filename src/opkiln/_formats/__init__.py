@@ -6,7 +6,7 @@ key that is added later its default.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NotRequired
 
 from opkiln._base.namedtuple import NamedTuple, TypedDict
 
@@ -32,7 +32,9 @@ class CudaRecord(TypedDict):
     asked: list[str]
     """The architectures that were listed for the build; empty if opkiln chose them."""
     codes: list[str]
-    """Read from the library itself: `sm_90` is machine code, `compute_90` is PTX."""
+    """Read from the library itself: `sm_90` is machine code, `compute_90` is PTX. AMD's are such as `gfx942`."""
+    vendor: NotRequired[str]
+    """Absent for NVIDIA."""
 
 
 class Record(TypedDict):
@@ -146,6 +148,17 @@ def read_record(stored: Any) -> Record:
         raise ValueError("its record is of an unknown format")
     record: Record = stored
     return record
+
+
+def gpu_record(vendor: str, toolkit: str | None, asked: list[str], codes: list[str]) -> CudaRecord:
+    record: CudaRecord = {"toolkit": toolkit, "asked": asked, "codes": codes}
+    if vendor != "cuda":
+        record["vendor"] = vendor
+    return record
+
+
+def vendor_in(built: CudaRecord) -> str:
+    return built.get("vendor", "cuda")
 
 
 def version_numbers(version: str) -> tuple[int, ...]:

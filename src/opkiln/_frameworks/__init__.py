@@ -102,6 +102,8 @@ class Framework:
     distribution: str | None = None
     """What pip calls it."""
     uses_python = False
+    gpu_vendor: str | None = None
+    """Whose GPUs this installation drives, where that leaves no choice."""
     cuda_version: str | None = None
     """That of the framework's own build, which the toolkit's major version must match."""
     cuda_archs_variable = "TORCH_CUDA_ARCH_LIST"

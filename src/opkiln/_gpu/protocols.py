@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from opkiln._formats import CudaRecord
 from opkiln._spec.request import Request
@@ -15,6 +15,7 @@ class GpuFramework(Protocol):
     """What a vendor is told of a framework. `_frameworks.Framework` describes each."""
 
     name: str
+    gpu_vendor: str | None
     cuda_version: str | None
     cuda_archs_variable: str
     links_cuda: bool
@@ -32,6 +33,9 @@ class Vendor(Protocol):
     def visible_gpus(self) -> Gpus: ...
     def codes_in(self, path: str) -> list[str]:
         """Returns the architectures for which a binary has code."""
+
+    def shared_runtime(self) -> str | None:
+        """Returns the path of a runtime that a framework brings, and that must be the only one in the process."""
 
     def runtime_library(self, name: str, built: CudaRecord) -> str | None:
         """Returns the path of one of the vendor's libraries that the dynamic linker does not find."""
@@ -62,7 +66,7 @@ class Selection(Protocol):
     chosen_by_flags: bool
 
     def native_identity(self) -> list[str]:
-        """Returns what the key must hold of this machine's GPUs."""
+        """Returns what the key of each object must hold besides its flags, such as this machine's GPUs."""
 
     def revisions(self) -> list[str]:
         """Names each change to the recipe that concerns this build; see `_target/key.py`."""
@@ -113,6 +117,8 @@ class StepRunner(Protocol):
 class Toolkit(Protocol):
     """Spells the GPU compiler's commands for one build. `compiler` and `flags` are its own."""
 
+    language: str
+    """The value of -x for a GPU source."""
     version: str
     include_dirs: Sequence[str]
     library_dirs: Sequence[str]
@@ -132,7 +138,9 @@ class Toolkit(Protocol):
     def compiler(
         self, cxx: Compiler, flags: Sequence[str], may_replace_cxx: bool, probe: Callable[[Command], Compiler]
     ) -> Compiler: ...
-    def reproducible_flags(self, compiler: Compiler, source: str) -> list[str]: ...
+    def flags_of_source(self, compiler: Compiler, source: str) -> list[str]:
+        """Returns the flags that depend on a source's name, which is the same in any folder."""
+
     def compile_in_steps(
         self, steps: StepRunner, argv: Sequence[str], source: str, name: str
     ) -> Sequence[str] | None:
@@ -149,9 +157,15 @@ class Toolkit(Protocol):
     def runtime_flags(self, framework_flags: Sequence[str] | None) -> list[str]:
         """Returns the libraries to link. With `framework_flags`, the framework's runtime is shared."""
 
+    def editor_flags(self, flags: Sequence[str]) -> list[str]:
+        """Returns the flags with which clangd reads a GPU source."""
+
+
+@runtime_checkable
+class CMakeToolkit(Toolkit, Protocol):
+    """A toolkit that can be handed to a CMake project. A vendor without one refuses those in `select`."""
+
     def cmake_variables(self, compiler: Compiler, flags: Sequence[str]) -> dict[str, str]: ...
     def cmake_environment(
         self, own: Sequence[str], host: Sequence[str], library_dirs: Sequence[str]
     ) -> dict[str, str]: ...
-    def editor_flags(self, flags: Sequence[str]) -> list[str]:
-        """Returns the flags with which clangd reads a GPU source."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from opkiln._base.threads import exclusive
+from opkiln._base.threads import at_fork, exclusive
 
 if TYPE_CHECKING:
     from opkiln._load.registry import Loaded
@@ -123,4 +122,4 @@ def _forget_other_threads() -> None:
         del _running[run]
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+at_fork(after_in_child=_forget_other_threads)

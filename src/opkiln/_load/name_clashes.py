@@ -37,12 +37,12 @@ def require_own_libraries(request: Request, library: Library, framework: Framewo
             if not own or _is_shared(own, framework) or _is_of_the_system(own):
                 continue
             pending.append(own)
-            if loaded := _platform.loader().loaded_as(name):
+            if loaded := _platform.link_map().loaded_as(name):
                 _require_same(own, loaded, framework)
 
 
 def _require_same(own: str, loaded: str, framework: Framework) -> None:
-    if _platform.loader().is_replaced(loaded):
+    if _platform.link_map().is_replaced(loaded):
         if os.path.realpath(loaded) == os.path.realpath(own):
             raise LoadError(f"{own} has changed since this process loaded it. Restart the process.")
     elif (

@@ -95,7 +95,9 @@ def _open(resolved: Resolved, settings: Settings) -> Loaded:
     request, library, framework, _ = resolved
     key = (library.digest, framework.name)
     try:
-        if request.library_dirs or request.ldflags or request.library or request.cmake:
+        if _platform.IS_LINUX and (
+            request.library_dirs or request.ldflags or request.library or request.cmake
+        ):
             from opkiln._load.name_clashes import require_own_libraries
 
             require_own_libraries(request, library, framework)
@@ -135,18 +137,17 @@ def _open_with_gpu_libraries(runtime: Runtime, library: Library, context: _LoadC
 
     The dynamic linker does not search there.
     """
-    tried = set()
+    if not (built := library.record["cuda"]):
+        return runtime.open_library(library, context)
+    vendor, tried = _gpu.vendor_of(built), set()
+    if shared := vendor.shared_runtime():
+        _platform.loader().open_library(shared)
     while True:
         try:
             return runtime.open_library(library, context)
         except (OSError, ImportError) as error:
-            name, built = _platform.loader().missing_library(str(error)), library.record["cuda"]
-            if (
-                not name
-                or name in tried
-                or not built
-                or not (path := _gpu.vendor().runtime_library(name, built))
-            ):
+            name = _platform.link_map().missing_library(str(error))
+            if not name or name in tried or not (path := vendor.runtime_library(name, built)):
                 raise
             tried.add(name)
             _platform.loader().open_library(path)
@@ -200,7 +201,7 @@ def _check(resolved: Resolved) -> None:
         remedy = " Build it for this machine: check its flags and architectures." if is_for_elsewhere else ""
         raise LoadError(f"{'' if is_for_elsewhere else 'it '}{'; '.join(reasons)}.{remedy}")
     if request.library and (
-        _platform.loader().is_replaced(library.path)
+        (_platform.IS_LINUX and _platform.link_map().is_replaced(library.path))
         or any(
             other.request.library
             and other.library.path == library.path
@@ -214,6 +215,8 @@ def _check(resolved: Resolved) -> None:
 def _explain(error: Exception, library: Library) -> str:
     if isinstance(error, LoadError):
         return str(error)
+    if not _platform.IS_LINUX:
+        return f"{error}\nCheck that each library that it needs is installed.\n  library: {library.path}"
     from opkiln._audit import explain_load
 
     verdicts = explain_load(library.path, str(error))

@@ -62,7 +62,7 @@ def _related_to(path: str) -> list[str]:
     with _platform.open_binary(path) as library:
         needed = {name for name in library.needed() if not _RUNTIME.match(name)}
     related = []
-    for other in _platform.loader().loaded_libraries():
+    for other in _platform.link_map().loaded_libraries():
         try:
             with _platform.open_binary(other) as file:
                 if needed.intersection((file.soname(), os.path.basename(other), *file.needed())):

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from opkiln import _platform
+from opkiln import _gpu
 from opkiln._base.errors import BuildError, DeclarationError
 from opkiln._base.settings import Settings, read_words
 from opkiln._cache import digest
@@ -17,26 +17,38 @@ from opkiln._cache.inputs import Checker
 from opkiln._cache.location import readable_stores
 from opkiln._cache.observe import no_inputs
 from opkiln._cache.path_map import PathMap
-from opkiln._formats import LABEL_FORMAT, Inputs, Label
+from opkiln._formats import LABEL_FORMAT, Inputs, Label, vendor_in
 from opkiln._packaging.layout import Layout
 from opkiln._resolve import Resolved, all_of, prebuilt, resolve
-from opkiln._spec.request import Audience, Request
+from opkiln._spec.request import GPU_SOURCES, Audience, Request
 from opkiln._target import Target, find_sources
 from opkiln._target.cpu import levels_for
 
 
+def variants_of(request: Request, platform: str | None) -> Iterator[Request]:
+    """Yields a request for each CPU level and each GPU vendor, and without a GPU where that is optional."""
+    audience = Audience(wheel=True, platform=platform)
+    request = request.replaced_throughout(audience=audience)
+    _require_one_build_of_each_dependency(request)
+    kinds = []
+    if request.cuda == "optional" and (request.cmake or find_sources(request, with_gpu=False)):
+        kinds.append(request._replace(cuda="off"))
+    sources = find_sources(request, request.cuda != "off")
+    has_gpu_code = request.cuda in ("required", "optional") or any(
+        path.endswith(GPU_SOURCES) for path in sources
+    )
+    vendors = _gpu.vendors_of_a_wheel(request, sources) if has_gpu_code else []
+    kinds += [request.replaced_throughout(audience=audience._replace(vendor=vendor)) for vendor in vendors]
+    for kind in kinds if vendors else [request]:
+        for level in levels_for(request) or [""]:
+            yield kind._replace(cpu_variants=(level,) if level else ())
+
+
 def prebuild(
-    request: Request, settings: Settings, layout: Layout, shipped: Collection[str], into: Path
+    variant: Request, settings: Settings, layout: Layout, shipped: Collection[str], into: Path
 ) -> None:
-    """Builds into `into` a folder for each CPU level, and for with and without CUDA where that is optional."""
-    request = _for_wheel(request)
-    levels = levels_for(request, _platform.machine()) or [""]
-    has_cpu_part = request.cuda == "optional" and (request.cmake or find_sources(request, with_gpu=False))
-    # The CPU part first, so that a failure of the CUDA part does not lose it.
-    for cuda in ("off", "optional") if has_cpu_part else (request.cuda,):
-        for level in levels:
-            variant = request._replace(cuda=cuda, cpu_variants=(level,) if level else ())
-            _lay_out(resolve(variant, settings), settings, layout, shipped, into)
+    """Builds a folder with one library into `into`."""
+    _lay_out(resolve(variant, settings), settings, layout, shipped, into)
 
 
 def still_fitting(request: Request, layout: Layout, folder: Path) -> Iterator[tuple[Path, Label, list[str]]]:
@@ -49,7 +61,8 @@ def still_fitting(request: Request, layout: Layout, folder: Path) -> Iterator[tu
         with contextlib.suppress(OSError, ValueError, KeyError):
             label = prebuilt.read_label(str(variant))
             is_whole = digest.of_file(str(variant / label["record"]["file"]))[0] == label["digest"]
-            sources = find_sources(request, with_gpu=bool(label["record"]["cuda"]))
+            sources = find_sources(request, with_gpu=bool(built := label["record"]["cuda"]))
+            sources = _gpu.sources_for(vendor_in(built), sources) if built else sources
             same = label["declaration"] == prebuilt.declaration_of(request, [*map(layout.place_of, sources)])
             if (
                 is_whole
@@ -65,14 +78,13 @@ def _flag_variables() -> str:
     return digest.of_value([*compiling, *filter(None, [read_words("LDFLAGS")])])
 
 
-def _for_wheel(request: Request) -> Request:
+def _require_one_build_of_each_dependency(request: Request) -> None:
     for dependency in request.with_dependencies()[:-1]:
-        if len(levels_for(dependency, _platform.machine())) > 1:
+        if len(levels_for(dependency)) > 1:
             raise DeclarationError(
                 f"{request.name!r} is linked to one build of {dependency.name!r}, which has several 'cpu_variants'. "
                 "Keep one level there, or choose among them inside that library."
             )
-    return request.replaced_throughout(audience=Audience(wheel=True))
 
 
 def _lay_out(
@@ -97,7 +109,8 @@ def _lay_out(
     }
     # One name for each kind of machine served, so that a newer build replaces an older one.
     parts = [f"{name}{value.lstrip('>=')}" for name, value in record["facts"].items()]
-    parts += target.request.cpu_variants
+    parts += [*target.request.cpu_variants, *filter(None, [target.request.audience.platform])]
+    parts += ["ROCm"] * (target.vendor == "rocm")
     audience = digest.of_value(
         [record["facts"], record["machine"], record["python"], record["cpu"], record["cuda"]]
     )

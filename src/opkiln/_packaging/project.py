@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln import _platform
 from opkiln._base.errors import BuildError, DeclarationError, OpkilnError, did_you_mean
 from opkiln._base.settings import read_settings
-from opkiln._formats import Record
+from opkiln._formats import Record, version_numbers
 from opkiln._packaging.contents import needed_files, within_project
 from opkiln._packaging.layout import Layout
-from opkiln._packaging.prebuild import prebuild, still_fitting
+from opkiln._packaging.prebuild import prebuild, still_fitting, variants_of
 from opkiln._packaging.selection import Selection
+from opkiln._platform import cross
 from opkiln._resolve import prebuilt
 from opkiln._spec.outside import COPIES_FORMAT, COPIES_INDEX
 from opkiln._spec.request import Request
@@ -79,6 +81,8 @@ class Project:
                     )
         if any(request.cmake for request in wanted):
             requirements += [tool for tool in ("cmake", "ninja") if not _platform.find_program(tool)]
+        if selection.platform and not cross.find_zig():
+            requirements.append(cross.DISTRIBUTION)
         return requirements
 
     def sdist_files(self, included: Collection[str] = ()) -> list[str]:
@@ -103,6 +107,8 @@ class Project:
         )
         files: dict[str, str] = {}
         records: list[Record] = []
+        platform = cross.PLATFORMS.get(selection.platform or "")
+        machine = platform.machine if platform else _platform.machine()
         for toml, requests in self._declared.items():
             layout, place = self._layout(toml), os.path.dirname(self._tomls[toml])
             needed = {
@@ -112,10 +118,13 @@ class Project:
             for request in requests:
                 libraries = Path(place, prebuilt.FOLDER, request.name)
                 if selection.wants(request) and not request.library:
-                    self._prebuild(
-                        request, layout, {*included, *needed}, top / libraries, selection.insists()
+                    self._prebuild(request, layout, {*included, *needed}, top / libraries, selection)
+                elif platform and not request.library:
+                    self._warn(
+                        f"opkiln: {request.name} is not prebuilt for {platform.tag}, so only Linux can use it."
                     )
-                fitting = list(still_fitting(request, layout, top / libraries))
+                gathered = still_fitting(request, layout, top / libraries)
+                fitting = [found for found in gathered if found[1]["record"]["machine"] == machine]
                 needed.update(() if fitting else needed_files(request, layout))
                 for folder, label, read in fitting:
                     files |= {
@@ -134,6 +143,8 @@ class Project:
                 index.write_text(json.dumps({"format": COPIES_FORMAT, "copies": copies}, indent=1), "utf-8")
                 files[str(index.relative_to(scratch))] = str(index)
         self._warn_of_other_versions(selection, records)
+        if platform and records:
+            return Wheel(dict(sorted(files.items())), f"py3-none-{_cross_tag(platform, files, records)}")
         has_binaries = records or any(re.search(r"\.(a|so(\.[\d.]+)?)$", path) for path in files)
         return Wheel(dict(sorted(files.items())), _tag(records) if has_binaries else None)
 
@@ -148,13 +159,29 @@ class Project:
         )
 
     def _prebuild(
-        self, request: Request, layout: Layout, shipped: set[str], into: Path, insists: bool
+        self, request: Request, layout: Layout, shipped: set[str], into: Path, selection: Selection
     ) -> None:
+        settings = read_settings()._replace(jit=True)
+        with self._going_on(request, selection):
+            for variant in variants_of(request, selection.platform):
+                # One vendor's failure loses no other's library. The CPU's would be that of them all.
+                with (
+                    self._going_on(request, selection)
+                    if variant.audience.vendor
+                    else contextlib.nullcontext()
+                ):
+                    prebuild(variant, settings, layout, shipped, into)
+
+    @contextlib.contextmanager
+    def _going_on(self, request: Request, selection: Selection) -> Iterator[None]:
+        """Turns an error into a warning, unless it is to fail the wheel."""
         try:
-            prebuild(request, read_settings()._replace(jit=True), layout, shipped, into)
+            yield
         except OpkilnError as error:
             # A framework or toolkit that this machine lacks is no fault of the sources.
-            if insists or (self._options.strict and isinstance(error, BuildError | DeclarationError)):
+            if selection.insists() or (
+                self._options.strict and isinstance(error, BuildError | DeclarationError)
+            ):
                 raise
             self._warn(f"opkiln: {request.name} may have to be compiled where it is used: {error}")
 
@@ -170,6 +197,17 @@ class Project:
 
 def _canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _cross_tag(platform: cross.Platform, files: Mapping[str, str], records: Sequence[Record]) -> str:
+    """Reads what the wheel's libraries need besides each other."""
+    needed = []
+    for path in (path for place, path in files.items() if prebuilt.FOLDER in place and place.endswith(".so")):
+        with _platform.read_library(path) as library:
+            needed += library.needed()
+    own = {record["soname"] for record in records}
+    glibc = max(version_numbers(record["glibc"] or "0") for record in records)
+    return platform.wheel_tag([name for name in needed if name not in own], glibc)
 
 
 def _tag(records: Sequence[Record]) -> str:

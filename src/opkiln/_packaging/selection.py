@@ -1,4 +1,4 @@
-"""Which extensions a wheel's build is to compile, as OPKILN_FRAMEWORKS and OPKILN_PREBUILD say."""
+"""Which extensions a wheel's build is to compile, as OPKILN_FRAMEWORKS, OPKILN_PREBUILD and OPKILN_TARGET say."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 
 from opkiln._base.errors import DeclarationError, did_you_mean
 from opkiln._base.settings import read
+from opkiln._platform.cross import PLATFORMS
 from opkiln._spec.request import FRAMEWORKS, Request
-from opkiln._target import adapter_for
+from opkiln._target import adapter_for, cross
 
 
 class Selection:
@@ -16,6 +17,9 @@ class Selection:
         self.frameworks = _chosen_frameworks()
         """Each with its version, such as "==2.13.0". None: whichever are installed."""
         words = [word for word in re.split(r"[\s,]+", read("OPKILN_PREBUILD")) if word]
+        self.platform: str | None = read("OPKILN_TARGET")
+        if self.platform:
+            _require_among("OPKILN_TARGET", self.platform, PLATFORMS)
         names = [request.name for request in requests]
         self._everything, self.nothing = words == ["all"], words == ["none"]
         self._named = [] if self._everything or self.nothing else words
@@ -25,14 +29,16 @@ class Selection:
     def wants(self, request: Request) -> bool:
         if self._named or self.nothing:
             return request.name in self._named
+        if self.platform and request.framework not in cross.FRAMEWORKS and not self._everything:
+            return False
         needed = {
             each.framework for each in request.with_dependencies() if adapter_for(each.framework).distribution
         }
         return self.frameworks is None or needed <= self.frameworks.keys()
 
     def insists(self) -> bool:
-        """Returns whether failing to build a wanted extension fails the wheel."""
-        return self._everything or bool(self._named)
+        """Returns whether failing to build a wanted extension fails the wheel. Another platform may not compile it."""
+        return self._everything or bool(self._named or self.platform)
 
 
 def _chosen_frameworks() -> dict[str, str] | None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import sys
 from collections.abc import Collection
 
-from opkiln._platform import machine
+from opkiln._platform import IS_LINUX, machine
+from opkiln._spec.architectures import CPU_LEVELS
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 # Feature: glibc's index of the CPUID leaf, register, bit. The compiler's macro is __FEATURE__.
@@ -35,6 +37,9 @@ _ARM = {
     "fp16_fml": (_AT_HWCAP, 23), "sve2": (_AT_HWCAP2, 1), "matmul_int8": (_AT_HWCAP2, 13),
     "bf16_vector_arithmetic": (_AT_HWCAP2, 14),
 }  # fmt: skip
+# Windows tells only of SSE4.2, AVX2 and AVX512F, each by its number here. A CPU with one has its whole level.
+_WINDOWS_LEVELS = {38: "x86-64-v2", 40: "x86-64-v3", 41: "x86-64-v4"}
+_BEYOND_APPLES_FIRST = {"sve", "sve2", "matmul_int8", "bf16_vector_arithmetic"}
 
 
 def features_in(macros: Collection[str]) -> list[str]:
@@ -47,6 +52,13 @@ def features_in(macros: Collection[str]) -> list[str]:
 @functools.cache
 def features() -> frozenset[str]:
     """Returns this CPU's features. The C library is asked first: in an emulator, /proc/cpuinfo is the host's."""
+    if sys.platform == "win32":
+        has = ctypes.WinDLL("kernel32").IsProcessorFeaturePresent
+        return frozenset(
+            f for code, level in _WINDOWS_LEVELS.items() if has(code) for f in CPU_LEVELS[level][1]
+        )
+    if not IS_LINUX:
+        return frozenset(_ARM.keys() - _BEYOND_APPLES_FIRST)
     libc = ctypes.CDLL(None)
     if machine() == "aarch64":
         libc.getauxval.restype = ctypes.c_ulong
@@ -64,7 +76,7 @@ def features() -> frozenset[str]:
 
 def identity() -> list[str]:
     """Returns the CPU model and features that `-march=native` stands for here."""
-    described = _cpuinfo()
+    described = _cpuinfo() if IS_LINUX else {}
     keys = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
     return [described.get(key, "") for key in keys] + sorted(features())
 

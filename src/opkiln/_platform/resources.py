@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-import resource
 from collections.abc import Iterator
 from pathlib import Path
+
+from opkiln._platform import IS_LINUX
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
+    if not IS_LINUX:
+        return os.cpu_count() or 1
     limits = [len(os.sched_getaffinity(0))]
     for group in _groups("cpu"):
         quota = _words(group / "cpu.max") or [
@@ -43,6 +46,8 @@ def free_memory() -> int:
 
 def free_tasks(wanted: int) -> int:
     """Returns how many more processes and threads may be started, up to `wanted`."""
+    import resource
+
     limits = [wanted]
     for group in _groups("pids"):
         limit, used = _words(group / "pids.max"), _words(group / "pids.current")

@@ -12,6 +12,7 @@ from typing import Any
 
 from opkiln._base.errors import LoadError, OpkilnError
 from opkiln._base.namedtuple import NamedTuple
+from opkiln._gpu import VENDORS
 
 MOST_SIZES = 512
 MOST_STRIDED_AXES = 8
@@ -19,7 +20,7 @@ ERROR_LENGTH = 1024
 IN, IN_OUT, SCALAR, OUT, SAVED, SCRATCH = "imsokw"
 STRIDED, OPTIONAL, LIST = 1, 2, 4
 ABSENT, BOUNDED, COPY, BROADCAST = 1, 2, 4, 8
-DEVICES = {1: "cpu", 2: "cuda", 12: "emulator"}
+DEVICES = {1: "cpu", 2: "cuda", 10: "rocm", 12: "emulator"}
 
 _KINDS = {b"i": "int", b"u": "uint", b"f": "float", b"B": "bfloat", b"c": "complex"}
 _SIZELESS_KINDS = {b"b": "bool", b"s": "string", b"4": "float8_e4m3fn", b"5": "float8_e5m2"}
@@ -135,7 +136,9 @@ class Kernel:
     def __init__(self, address: int, device: str, place: str, layout: Layout) -> None:
         self.address, self.place, self._layout = address, place, layout
         self.is_emulated = device == "emulator"
-        self.device = "cpu" if self.is_emulated else device
+        self.platform = "cpu" if self.is_emulated else device
+        self.device = "cuda" if device == "rocm" else self.platform
+        """As torch has it, which calls AMD's GPUs "cuda" too."""
         described = _Kernel.from_address(address)
         listed = (sized(_Parameter, layout.parameter) * described.count).from_address(described.parameters)
         self.roles = "".join(parameter.role.decode() for parameter in listed)
@@ -143,6 +146,14 @@ class Kernel:
         self.flags = tuple(getattr(parameter, "flags", 0) for parameter in listed)
         self.xla_handler: int = described.xla_handler
         self._run = described.run
+
+    def require_vendor(self, vendor: str, framework: str) -> None:
+        """Raises if this is for a GPU, but not for those of the framework, whose memory it could not reach."""
+        if self.platform not in ("cpu", vendor):
+            raise OpkilnError(
+                f"the kernel at {self.place} is built for {VENDORS[self.platform]}'s GPUs, but this {framework} "
+                f"drives {VENDORS[vendor]}'s. List the architectures of those in 'cuda_archs', and build it again."
+            )
 
     def run(self, values: Any, **fields: Any) -> None:
         """Runs the kernel on an array of values. `fields` are those of `Call`."""

@@ -66,7 +66,7 @@ class Operator:
     def _binding(self, framework: str) -> Bound:
         bindings = self.bindings
         if framework not in bindings:
-            bindings[framework] = self._frameworks.bind(self, framework)
+            bindings.setdefault(framework, self._frameworks.bind(self, framework))
         return bindings[framework]
 
 

@@ -41,7 +41,8 @@ def resolve(
             dependencies = [known[id(other)] for other in each.depends]
             known[id(each)] = _resolve_one(each, settings, dependencies, force and each is request)
     # What a wheel or setuptools will ship is not for this run.
-    if settings.record and not (request.library or request.audience.wheel) and request.style.links_framework:
+    is_built_here = not (known[id(request)].request.library or request.audience.wheel)
+    if settings.record and is_built_here and request.style.links_framework:
         from opkiln._resolve.recording import note
 
         note(
@@ -58,6 +59,10 @@ def _resolve_one(
 
         return Resolved(request, *examine(request))
     target, library = locate(request, settings, dependencies)
+    if (request.framework, target.vendor) == ("torch", "rocm"):
+        from opkiln._resolve.external import built_by_torch
+
+        return _resolve_one(built_by_torch(target), settings, dependencies, force)
     if library and not force:
         detail(f"{request.name}: using {library.path}", settings.verbose)
     else:

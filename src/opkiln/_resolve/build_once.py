@@ -11,6 +11,7 @@ from opkiln._cache.location import writable_store
 from opkiln._cache.locks import BuildLock
 from opkiln._cache.store import LOST_RACE, Store
 from opkiln._formats import Built, Library
+from opkiln._platform import IS_LINUX
 from opkiln._resolve.building import require_compiling
 from opkiln._resolve.lookup import cached
 from opkiln._target import Target
@@ -23,7 +24,7 @@ def build_once(
     target: Target, force: bool, produce: Callable[[Target, Store, bool, BuildLock], Built]
 ) -> Library:
     """Runs `produce` in one process, and again while the sources change under it."""
-    if force or not target.settings.remote:
+    if force or not target.settings.remote or not IS_LINUX:
         require_compiling(target)
     library, current, torn_by = _in_one_process(target, force, produce)
     for _ in range(_MOST_BUILDS - 1):
@@ -52,7 +53,7 @@ def fetch(target: Target) -> Library | None:
         library = Remote(target, store).fetch()
         return Built(library, current=True) if library else None
 
-    built = _in_one_process(target, False, produce) if target.settings.remote else None
+    built = _in_one_process(target, False, produce) if target.settings.remote and IS_LINUX else None
     return built.library if built else None
 
 

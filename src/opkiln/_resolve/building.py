@@ -11,6 +11,7 @@ from opkiln._builder.requirements import require_tools
 from opkiln._cache.locks import BuildLock
 from opkiln._cache.store import Store
 from opkiln._formats import Built
+from opkiln._platform import IS_LINUX
 from opkiln._resolve.reasons import (
     note_build,
     why_no_library,
@@ -51,7 +52,7 @@ def require_compiling(target: Target, from_remote: Iterable[str] | None = None) 
     name = target.request.name
     unasked = ["it is asked only by a load"] if target.settings.remote else []
     remote = [f"remote: {reason}" for reason in (unasked if from_remote is None else from_remote)]
-    if not target.settings.jit:
+    if not target.settings.jit and IS_LINUX:
         raise UnavailableError(
             f"cannot load extension {name!r}: no library fits, and compiling is off."
             f"{_indented([*why_no_library(target), *remote])}\n"
@@ -74,7 +75,7 @@ def _indented(lines: list[str]) -> str:
 def _shortcuts(context: BuildContext) -> Shortcuts:
     from opkiln._builder.shortcuts import Shortcuts
 
-    if "c++" not in context.compilers:
+    if "c++" not in context.compilers or context.target.platform:
         return Shortcuts()
     from opkiln._fast_headers import FastHeaders
 

@@ -10,7 +10,7 @@ from opkiln._base.graph import walk
 from opkiln._base.settings import Settings
 from opkiln._builder.runner import SharedSlots, compile_count
 from opkiln._resolve import Resolved, resolve
-from opkiln._spec.request import Request
+from opkiln._spec.request import GPU_SOURCES, Request
 from opkiln._target import adapter_for
 
 
@@ -59,5 +59,5 @@ def _with_first_origins(outcomes: list[Resolved | OpkilnError]) -> list[Resolved
 
 def _may_use_cuda(request: Request) -> bool:
     return request.cuda != "off" and bool(
-        request.cuda or any(name.endswith(".cu") for name in (*request.sources, *dict(request.inline)))
+        request.cuda or any(name.endswith(GPU_SOURCES) for name in (*request.sources, *dict(request.inline)))
     )

@@ -30,7 +30,7 @@ def choose(attempt: Callable[[bool], Attempt], settings: Settings, may_fetch: bo
 
             if library := fetch(target):
                 return target, library
-        if _gpu.vendor().visible_gpus():
+        if _sees_a_gpu(target):
             reason = (
                 target.commands["cuda"].obstacle or "No library has code for this GPU, and none can be built."
             )
@@ -39,11 +39,15 @@ def choose(attempt: Callable[[bool], Attempt], settings: Settings, may_fetch: bo
             )
         return plain or attempt(False)
     # With no GPU to use it on, the CUDA part is not worth a compile that a shipped library would spare.
-    if target.request.package and target.sources and not _gpu.vendor().visible_gpus():
+    if target.request.package and target.sources and not _sees_a_gpu(target):
         plain = _at_hand_without_cuda(attempt)
         if plain and plain[1].origin == "prebuilt":
             return plain
     return target, None
+
+
+def _sees_a_gpu(target: Target) -> bool:
+    return bool(target.vendor and _gpu.vendor(target.vendor).visible_gpus())
 
 
 def _at_hand_without_cuda(attempt: Callable[[bool], Attempt]) -> tuple[Target, Library] | None:

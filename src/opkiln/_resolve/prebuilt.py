@@ -26,7 +26,7 @@ _DECLARED = (
 
 def declaration_of(request: Request, sources: Sequence[str]) -> dict[str, str]:
     values = {name: getattr(request, name) for name in _DECLARED}
-    values["sources"] = [path.removeprefix(request.root) for path in sources]
+    values["sources"] = [path.removeprefix(request.root).replace(os.sep, "/") for path in sources]
     return {name: digest.of_value(value) for name, value in values.items() if value}
 
 
@@ -80,7 +80,7 @@ def _damage(library: Library, label: Label) -> list[str]:
     from opkiln._platform.binary import BinaryError
 
     try:
-        with _platform.open_binary(library.path):
+        with _platform.read_library(library.path):
             return []
     except BinaryError as error:
         return [f"{library.path} {error}"]

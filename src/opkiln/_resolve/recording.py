@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import sys
@@ -10,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
-from opkiln import _gpu
+from opkiln import _gpu, _platform
 from opkiln._base.errors import DeclarationError, UnavailableError
 from opkiln._base.forks import holding_forks
 from opkiln._base.log import warn_once
@@ -42,6 +41,9 @@ def is_recording(path: str) -> bool:
 
 def note(path: str, used: Sequence[tuple[Request, Record]] = ()) -> None:
     """Starts the file if it is new, and adds a request unless it is there. Its dependencies come before it."""
+    _platform.require_linux("recording a run")
+    import fcntl
+
     line = json.dumps(_entry(path, used), sort_keys=True).encode() + b"\n" if used else b""
     try:
         # A child that was forked meanwhile would hold both locks.
@@ -101,7 +103,7 @@ def _entry(path: str, used: Sequence[tuple[Request, Record]]) -> dict[str, Any]:
             "depends": [numbers[id(other)] for other in request.depends],
             "cuda": ("required" if built else "off") if request.cuda == "optional" else request.cuda,
             "cuda_archs": built
-            and (built["asked"] or _gpu.vendor().visible_gpus().served_by(built) or built["codes"]),
+            and (built["asked"] or _gpu.vendor_of(built).visible_gpus().served_by(built) or built["codes"]),
             "style": request.style._asdict(),
             "audience": best_level(request) if request.cpu_variants else None,
         }

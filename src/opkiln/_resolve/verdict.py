@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opkiln import _gpu, _platform
 from opkiln._base.namedtuple import NamedTuple
-from opkiln._formats import EMULATOR_FACT, Library, Record, version_numbers
+from opkiln._formats import EMULATOR_FACT, Library, Record, vendor_in, version_numbers
 from opkiln._target import Target
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ class Need(NamedTuple):
     serves_later_gpus: bool = False
     linked_to: Sequence[str | None] | None = None
     """The sonames of the extensions that it depends on."""
+    vendor: str | None = None
+    """Whose GPUs its code must be for, if it has any."""
 
 
 class Host(NamedTuple):
@@ -50,11 +52,13 @@ TO_LOAD = Need(checks_preloads=True)
 def need_of(target: Target, origin: str) -> Need:
     """Returns what a target asks of a library from "prebuilt", "cache" or "remote"."""
     request, gpu = target.request, target.gpu
-    need = Need(checks_cxx_runtime=True, checks_cpu=not request.audience.cpu_level)
+    need = Need(checks_cxx_runtime=True, checks_cpu=not request.audience.cpu_level, vendor=target.vendor)
     if origin == "prebuilt":
         sonames = [dependency.library.record["soname"] for dependency in target.dependencies]
         codes = gpu.listed if gpu and request.audience.recorded else ()
         return need._replace(on_every_gpu=target.can_compile(), linked_to=sonames, codes=codes)
+    if target.platform:
+        return Need(runs_here=False)
     if gpu and request.audience.wheel:
         return Need(runs_here=False, codes=gpu.listed, only_those_codes=True)
     for_visible_gpus = bool(gpu and not gpu.listed and not gpu.chosen_by_flags)
@@ -77,7 +81,11 @@ def judge(record: Record, need: Need, facts: Mapping[str, str]) -> list[str]:
 def incompatibilities(record: Record, need: Need, host: Host | None) -> list[str]:
     """Returns every reason why a library does not fit. It reads nothing but its arguments."""
     if built := record["cuda"]:
-        codes = built["codes"]
+        codes, vendor = built["codes"], vendor_in(built)
+        if need.vendor not in (None, vendor):
+            return [
+                f"built for {_gpu.VENDORS[vendor]}'s GPUs, but {_gpu.VENDORS[str(need.vendor)]}'s are in use"
+            ]
         if missing := [code for code in need.codes if codes and code not in codes]:
             return [f"has code for {', '.join(codes)}, but {', '.join(missing)} is asked for"]
         if need.only_those_codes and built["asked"] != list(need.codes):
@@ -95,7 +103,7 @@ def best(libraries: Sequence[Library]) -> Library | None:
 
     def rank(library: Library) -> tuple[int, int]:
         built = library.record["cuda"]
-        return _gpu.vendor().visible_gpus().rank(built) if built else 0, len(library.record["cpu"])
+        return _gpu.vendor_of(built).visible_gpus().rank(built) if built else 0, len(library.record["cpu"])
 
     return max(libraries, key=rank, default=None)
 
@@ -131,6 +139,8 @@ def _against_host(record: Record, need: Need, host: Host) -> list[str]:
 
 
 def _measure(record: Record, need: Need, facts: Mapping[str, str]) -> Host:
+    if record["machine"] != _platform.machine():
+        return Host(facts, _platform.machine(), _platform.python_abi(), None)
     features: Collection[str] = ()
     if record["cpu"]:
         from opkiln._platform import cpu
@@ -143,8 +153,8 @@ def _measure(record: Record, need: Need, facts: Mapping[str, str]) -> Host:
         _platform.python_abi(),
         _platform.glibc(),
         features,
-        _gpu.vendor().visible_gpus() if record["cuda"] else None,
-        not (newest and _platform.loader().lacks_version("libstdc++.so.6", *newest)),
+        _gpu.vendor_of(record["cuda"]).visible_gpus() if record["cuda"] else None,
+        not (newest and _platform.link_map().lacks_version("libstdc++.so.6", *newest)),
         [name for name in record["preloads"] if _platform.loader().is_loaded(name)],
     )
 

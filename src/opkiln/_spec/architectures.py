@@ -20,6 +20,7 @@ CPU_LEVELS = {
     "armv8.2-a+sve": ("aarch64", _SVE),
     "armv9-a": ("aarch64", (*_SVE, "sve2")),
 }
+_AMD_CODE = r"gfx[1-9]\d?\d[\da-f](:(xnack|sramecc)[+-])*"
 _GPU_NAMES = {
     "kepler+tesla": "3.7",
     "kepler": "3.5+PTX",
@@ -40,19 +41,25 @@ _GPU_NAMES = {
 
 
 def gpu_codes(texts: Iterable[str], names: Mapping[str, str] = {}) -> tuple[str, ...]:
-    """Returns `sm_90` for machine code and `compute_90` for PTX. Empty stands for the visible GPUs."""
-    codes = []
+    """Returns `sm_90` for machine code and `compute_90` for PTX, then AMD's. Empty stands for the visible GPUs."""
+    codes, of_amd = [], set()
     for word in re.findall(r"[^\s,;]+", " ".join(texts)):
         for item in {**_GPU_NAMES, **names}.get(word.lower().removesuffix("+ptx"), word).split():
             match = re.fullmatch(r"(?:(sm|compute)_?)?([1-9]\d?)\.?(\d)([af]?)(\+ptx)?", item.lower())
             if match:
                 number = "".join(match.group(2, 3, 4))
                 codes += [f"{match[1] or 'sm'}_{number}", *([f"compute_{number}"] if match[5] else [])]
+            elif re.fullmatch(_AMD_CODE, item.lower()):
+                of_amd.add(item.lower())
             elif item.lower() != "native":
                 raise ValueError(
-                    f"{word!r}, which is no GPU architecture. Write 8.0, sm_90a, 10.0f, 9.0+PTX or Hopper."
+                    f"{word!r}, which is no GPU architecture. Write 8.0, sm_90a, 10.0f, 9.0+PTX, Hopper or gfx942."
                 )
-    return tuple(sorted(set(codes), key=lambda code: (split_code(code)[1:], code)))
+    return (*sorted(set(codes), key=lambda code: (split_code(code)[1:], code)), *sorted(of_amd))
+
+
+def codes_of(vendor: str, codes: Iterable[str]) -> tuple[str, ...]:
+    return tuple(code for code in codes if code.startswith("gfx") == (vendor == "rocm"))
 
 
 def split_code(code: str) -> tuple[bool, tuple[int, int], str]:

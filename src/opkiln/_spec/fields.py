@@ -301,9 +301,9 @@ FIELDS = {
         _sources,
         {"anyOf": [_STRING, _STRINGS]},
         "Paths or globs (`**` too) of C (`.c`), C++ (`.cc`, `.cpp`, `.cxx`, `.c++`, `.cp`, `.C`, `.CC`, "
-        "`.CPP`, `.CXX`), CUDA (`.cu`) and assembly (`.S`, `.sx`, `.s`) files. A glob takes assembly only "
-        "if it ends in that suffix, and warns of a source that it leaves out. One that matches nothing "
-        "is an error.",
+        "`.CPP`, `.CXX`), CUDA (`.cu`), HIP (`.hip`) and assembly (`.S`, `.sx`, `.s`) files. A glob takes HIP "
+        "and assembly only if it ends in that suffix, and warns of a source that it leaves out. "
+        "One that matches nothing is an error.",
     ),
     "root": Field(
         _path,
@@ -332,7 +332,7 @@ FIELDS = {
         "For C++ alone. The default standard is C++20 for torch 2.12+, C++17 for the other frameworks, "
         "and the compiler's own for ctypes.",
     ),
-    "cudaflags": Field(_list_of(_text), _STRINGS, "For the CUDA compiler."),
+    "cudaflags": Field(_list_of(_text), _STRINGS, "For the compiler of GPU sources."),
     "ldflags": Field(_list_of(_text), _STRINGS, "For the linker, as the compiler takes them."),
     "libraries": Field(_list_of(_library), _STRINGS, "Names as for `-l`."),
     "library_dirs": Field(_list_of(_path), _STRINGS, "Searched when linking, and when loading."),
@@ -344,7 +344,7 @@ FIELDS = {
     "cuda": Field(
         _one_of(*_CUDA_MODES),
         {"enum": _CUDA_MODES},
-        '`"required"` (the default with `.cu` sources), `"optional"` or `"off"`. See [CUDA](cuda.md).',
+        '`"required"` (the default with `.cu` or `.hip` sources), `"optional"` or `"off"`. See [CUDA](cuda.md).',
     ),
     "cuda_archs": Field(
         _cuda_archs,

@@ -12,10 +12,12 @@ from opkiln._spec.outside import INSTALLED, index_key, split_installed
 FRAMEWORKS = ("torch", "jax", "paddle", "portable", "ctypes", "python")
 ASSEMBLY = {".S": "assembler-with-cpp", ".sx": "assembler-with-cpp", ".s": "assembler"}
 """It is compiled with the compiler and flags of C."""
+HIP = ".hip"
+GPU_SOURCES = (".cu", HIP)
 LANGUAGES = {
     ".c": "c",
     **dict.fromkeys((".cc", ".cpp", ".cxx", ".c++", ".cp", ".C", ".CC", ".CPP", ".CXX"), "c++"),
-    ".cu": "cuda",
+    **dict.fromkeys(GPU_SOURCES, "cuda"),
     **dict.fromkeys(ASSEMBLY, "c"),
 }
 
@@ -61,6 +63,10 @@ class Audience(NamedTuple):
     """Choose among `cpu_variants` as a CPU of this level would."""
     recorded: bool = False
     """It is for a recorded run, whose GPUs `cuda_archs` lists."""
+    platform: str | None = None
+    """The value of OPKILN_TARGET, for a wheel."""
+    vendor: str | None = None
+    """Whose GPUs a wheel's library is for: "cuda" or "rocm"."""
 
 
 class _Fields(NamedTuple):

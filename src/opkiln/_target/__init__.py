@@ -16,12 +16,13 @@ from opkiln._base.settings import Settings, read_words
 from opkiln._cache.path_map import PathMap, is_within_any
 from opkiln._formats import EMULATOR_FACT, Library
 from opkiln._frameworks import Framework
-from opkiln._spec.request import ASSEMBLY, LANGUAGES, Request
+from opkiln._spec.request import ASSEMBLY, GPU_SOURCES, LANGUAGES, Request
 from opkiln._target import key
 from opkiln._toolchain import commands, flags
 
 if TYPE_CHECKING:
     from opkiln._gpu.protocols import Selection
+    from opkiln._platform.cross import Platform
 
 _EMULATED_FRAMEWORKS = ("portable", "ctypes")
 _SYSTEM_FOLDERS = ("/usr", "/usr/local")
@@ -44,29 +45,39 @@ class Target:
         with_gpu: bool | None = None,
     ) -> None:
         """Computes the key. `dependencies` has the indirect ones too. `with_gpu` decides for `cuda="optional"`."""
-        _platform.require_supported()
         self.request, self.settings, self.dependencies = request, settings, dependencies
         self.framework = find_framework(request.framework)
         if with_gpu is None:
             with_gpu = {"required": True, "off": False}.get(request.cuda or "")
+        self.platform: Platform | None = None
+        """The one that it is built for, where OPKILN_TARGET names one."""
+        if request.audience.platform:
+            from opkiln._target.cross import platform_for
+
+            self.platform = platform_for(request)
         self.sources = find_sources(request, with_gpu is not False)
         self.inline = [
-            item for item in request.inline if with_gpu is not False or not item[0].endswith(".cu")
+            item for item in request.inline if with_gpu is not False or not item[0].endswith(GPU_SOURCES)
         ]
+        # What is shipped is never built for testing.
+        is_for_here = not request.audience.wheel
+        may_emulate = settings.emulate and is_for_here and request.framework in _EMULATED_FRAMEWORKS
+        gpu_sources = [name for name in (*self.sources, *dict(self.inline)) if name.endswith(GPU_SOURCES)]
+        self.vendor: str | None = None
+        if with_gpu or gpu_sources:
+            _require_gpus_possible(request)
+            self.vendor = _gpu.choose_vendor(request, self.framework, gpu_sources, may_emulate)
+            self.sources = _gpu.sources_for(self.vendor, self.sources)
         self._languages = languages = set(map(request.language, [*self.sources, *dict(self.inline)]))
         if not languages and not request.cmake:
             raise UnavailableError(
                 f"extension {request.name!r} has only CUDA sources, and CUDA is off or not to be had. "
                 "Set cuda='required' to learn why."
             )
-        self.with_gpu = with_gpu or "cuda" in languages
-        # What is shipped is never built for testing.
-        is_for_here = not request.audience.wheel
+        self.with_gpu = bool(self.vendor)
         self.debugs, self.sanitizes = settings.debug and is_for_here, settings.sanitize and is_for_here
         self.has_debug_information = self.debugs or self.sanitizes
-        self.emulates = (
-            settings.emulate and is_for_here and self.with_gpu and not request.cmake
-        ) and request.framework in _EMULATED_FRAMEWORKS
+        self.emulates = may_emulate and self.vendor == "cuda" and not request.cmake
         if self.emulates:
             self.framework.facts = {**self.framework.facts, EMULATOR_FACT: "1"}
         self.public_headers = find_public_headers(request)
@@ -84,12 +95,14 @@ class Target:
         is_plain_c = languages == {"c"} and not (self.framework.folder or self.with_gpu)
         self.link_language = "c" if is_plain_c else "c++"
         needed = {*languages, self.link_language, *(commands.VARIABLES if request.cmake else ())} - {"cuda"}
-        self.commands = {language: commands.command_for(language) for language in sorted(needed)}
+        self.commands = {
+            language: commands.command_for(language, self.platform) for language in sorted(needed)
+        }
         self.gpu: Selection | None = None
         if self.emulates:
             self.commands["cuda"] = self.commands["c++"]
-        elif self.with_gpu:
-            self.gpu = _gpu.vendor().select(request, self.framework)
+        elif self.vendor:
+            self.gpu = _gpu.vendor(self.vendor).select(request, self.framework)
             self.commands["cuda"] = self.gpu.command
         self.flag_variables = {variable: read_words(variable) for variable in commands.FLAG_VARIABLES}
         self._require_distinct_flags()
@@ -185,6 +198,15 @@ class Target:
         return folders
 
 
+def _require_gpus_possible(request: Request) -> None:
+    if request.audience.platform or not _platform.IS_LINUX:
+        where = request.audience.platform or _platform.machine()
+        raise UnavailableError(
+            f"extension {request.name!r} has GPU code, which opkiln builds only on the Linux that is to run it, "
+            f"and not for {where}. With cuda='optional' it gets its CPU kernels there."
+        )
+
+
 def find_framework(name: str) -> Framework:
     """Returns the adapter without importing the framework. Raises UnavailableError if that is not installed."""
     return adapter_for(name)()
@@ -197,9 +219,10 @@ def adapter_for(name: str) -> type[Framework]:
 
 
 def find_sources(request: Request, with_gpu: bool) -> list[str]:
-    declared = [name for name in request.sources if with_gpu or not name.endswith(".cu")]
+    """Returns the sources' paths. With a GPU, those of every vendor are among them."""
+    declared = [name for name in request.sources if with_gpu or not name.endswith(GPU_SOURCES)]
     found = _find_files(request, declared, "source file", lambda path: os.path.splitext(path)[1] in LANGUAGES)
-    return [path for path in found if with_gpu or not path.endswith(".cu")]
+    return [path for path in found if with_gpu or not path.endswith(GPU_SOURCES)]
 
 
 def find_public_headers(request: Request) -> list[str]:

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from opkiln._base.errors import DeclarationError, did_you_mean
 from opkiln._base.log import warn_once
 from opkiln._cache.store import is_of_a_cache
-from opkiln._spec.request import ASSEMBLY, LANGUAGES, Request
+from opkiln._spec.request import ASSEMBLY, HIP, LANGUAGES, Request
 
 # A person would expect these to be compiled.
 _OTHER_SOURCES = (
     ".asm",
     ".f",
     ".f90",
-    ".hip",
     ".m",
     ".mm",
     ".sycl",
@@ -31,17 +30,19 @@ def expand(request: Request, declared: str, what: str, wanted: Callable[[str], b
     root = start.rstrip("/") + "/"
     pattern = pattern.removeprefix(root).removeprefix("./")
     if request.style.opkiln_defaults and any(mark in pattern for mark in "*?["):
-        matches = (
-            os.path.join(start, name) for name in sorted(glob.glob(pattern, root_dir=root, recursive=True))
-        )
+        names = (name.replace(os.sep, "/") for name in glob.glob(pattern, root_dir=root, recursive=True))
+        matches = (os.path.join(start, name) for name in sorted(names))
         found = [
             path for path in matches if os.path.isfile(path) and not is_of_a_cache(path.removeprefix(root))
         ]
-        # Assembly is mostly for one kind of machine, so only a pattern for its suffix takes it.
+        # Assembly and HIP are for one kind of machine, so only a pattern for their suffix takes them.
         paths = [
             path
             for path in found
-            if wanted(path) and (pattern.endswith((*ASSEMBLY, "]")) or not path.endswith((*ASSEMBLY,)))
+            if wanted(path)
+            and all(
+                pattern.endswith((*kind, "]")) or not path.endswith((*kind,)) for kind in (ASSEMBLY, [HIP])
+            )
         ]
         for path in (path for path in sorted({*found} - {*paths}) if path.lower().endswith(_OTHER_SOURCES)):
             warn_once(f"extension {request.name!r}: {declared!r} matches {path}, which is not compiled.")

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from opkiln._base.errors import UnavailableError
 from opkiln._base.namedtuple import NamedTuple
 from opkiln._base.settings import read, read_words
-from opkiln._platform import find_program
+from opkiln._platform import find_program, why_not_building
+
+if TYPE_CHECKING:
+    from opkiln._platform.cross import Platform
 
 VARIABLES = {"c": "CC", "c++": "CXX"}
 FLAG_VARIABLES = ("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS")
@@ -50,8 +54,17 @@ class Command(NamedTuple):
         return [self.program, *self.arguments]
 
 
-def command_for(language: str) -> Command:
+def command_for(language: str, platform: Platform | None = None) -> Command:
+    """Returns the compiler for this machine, or for another platform."""
     variable = VARIABLES[language]
+    if obstacle := why_not_building():
+        return Command(variable, (), None, None, (), obstacle)
+    if platform:
+        from opkiln._platform.cross import find_zig
+
+        obstacle = f"building for {platform.tag} needs zig. Install opkiln's `cross` extra."
+        zig = find_zig()
+        return Command(variable, (), None, zig, platform.arguments(language), None if zig else obstacle)
     launcher, words = words_of(variable)
     found = (find_program(name) for name in words[:1] or USUAL[language])
     return Command(
@@ -96,6 +109,7 @@ def child_environment(cwd: str, scratch: str) -> dict[str, str]:
     return environment | {
         "LC_ALL": "C",  # its messages are parsed
         "PWD": cwd,
+        "ZIG_LOCAL_CACHE_DIR": f"{scratch}/zig",  # it would miss a shadowing header too
         # Direct mode misses a new header that shadows an old one.
         "CCACHE_NODIRECT": "1",
         "SCCACHE_DIRECT": "false",

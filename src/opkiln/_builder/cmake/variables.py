@@ -14,6 +14,7 @@ from opkiln._builder import plan
 from opkiln._builder.context import BuildContext
 from opkiln._builder.requirements import cmake_tool
 from opkiln._cache import digest
+from opkiln._gpu.protocols import CMakeToolkit
 
 _CMAKE_NAMES = {"c": "C", "c++": "CXX"}
 
@@ -40,7 +41,7 @@ def handed_in(context: BuildContext, tree: str, cxx_launcher: Sequence[str]) -> 
         "OPKILN_WITH_CUDA": "ON" if context.toolkit else "OFF",
         **(
             context.toolkit.cmake_variables(context.compilers["cuda"], context.flags["cuda"])
-            if context.toolkit
+            if isinstance(context.toolkit, CMakeToolkit)
             else {}
         ),
         **_library_variables(context, tree),
@@ -74,7 +75,7 @@ def flag_environment(context: BuildContext, tree: str) -> dict[str, str]:
         family = plan.family_flags(context.compilers[language].family, language)
         words[f"{name}FLAGS"] = [*family, *shown, *context.plan.own_flags(language)]
     environment = {variable: _response_file(tree, listed) for variable, listed in words.items()}
-    if context.toolkit:
+    if isinstance(context.toolkit, CMakeToolkit):
         host = [*plan.family_flags(context.compilers["cuda"].host_family, "c++"), *shown]
         environment |= context.toolkit.cmake_environment(
             context.plan.own_flags("cuda"), host, context.plan.library_dirs()

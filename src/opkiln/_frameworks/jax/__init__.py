@@ -7,11 +7,17 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from opkiln._base.errors import UnavailableError
+from opkiln._base.namedtuple import cached_property
 from opkiln._frameworks import Framework, package_folder
 from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
     from opkiln._frameworks.binary import Binary
+
+_PLUGINS = {
+    "cuda": [f"jax_cuda{major}_plugin" for major in (12, 13, 14)],
+    "rocm": [f"jax_rocm{major}_plugin" for major in (60, 7, 8)],
+}
 
 
 class Adapter(Framework):
@@ -45,10 +51,17 @@ class Adapter(Framework):
     def compile_flags(self, request: Request, language: str, with_gpu: bool) -> list[str]:
         return [] if language == "c" else ["-std=c++17"]
 
+    @cached_property
+    def gpu_vendor(self) -> str | None:  # type: ignore[override]
+        found = (name for name, plugins in _PLUGINS.items() if any(map(importlib.util.find_spec, plugins)))
+        return next(found, None)
+
     def lacks_cuda(self) -> str | None:
-        if any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13, 14)):
-            return None
-        return "jax has no CUDA plugin here. Install jax[cuda13] or jax[cuda12]."
+        return (
+            None
+            if self.gpu_vendor == "cuda"
+            else "jax has no CUDA plugin here. Install jax[cuda13] or jax[cuda12]."
+        )
 
     def cmake_variables(self) -> dict[str, str]:
         return {"XLA_DIR": self.include_dirs()[0]}

@@ -13,7 +13,7 @@ import jax
 
 from opkiln._base.errors import LoadError
 from opkiln._base.namedtuple import cached_property
-from opkiln._formats import Library
+from opkiln._formats import Library, vendor_in
 
 # CUDA is first, so that its plugin chooses the id of a type that both platforms use.
 _PLATFORMS = {"_cuda": "CUDA", "": "cpu"}
@@ -72,8 +72,9 @@ class Handlers:
         """Registers a handler with XLA for each of its platforms, and returns the name of the FFI target."""
         # XLA never lets go of a name, so each build has its own.
         target = self._unique(prefix + name)
+        built = self._library.record["cuda"]
         bundles = {
-            platform: stages
+            "ROCM" if suffix and built and vendor_in(built) == "rocm" else platform: stages
             for suffix, platform in _PLATFORMS.items()
             if (stages := _stages(name + suffix, offered))
         }

@@ -18,6 +18,7 @@ class Adapter(Framework):
     folder: str
     distribution = "paddlepaddle"
     uses_python = True
+    gpu_vendor = "cuda"
     links_cuda = True
     cuda_archs_variable = "PADDLE_CUDA_ARCH_LIST"
     compile_memory = 2**30

@@ -65,6 +65,7 @@ class Adapter(Framework):
         self._label = build["__version__"]
         if build.get("cuda", "None") != "None":
             self._note_cuda(build["cuda"])
+        self.gpu_vendor = "rocm" if build.get("hip", "None") != "None" else "cuda"
         core = f"{self.folder}/lib/libtorch_cpu.so"
         self.identity = (
             build["__version__"],

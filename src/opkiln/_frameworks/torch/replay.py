@@ -37,7 +37,7 @@ def blocks_in(path: str) -> list[tuple[str, int]]:
     """Returns the name and the address of the variable of each TORCH_LIBRARY block of a loaded library."""
     with _platform.open_binary(path) as file:
         found = [(name, at) for name, at in file.variables("_static_init_") if "TORCH_LIBRARY" in name]
-    return [(name, _platform.loader().base_of(path) + at) for name, at in found]
+    return [(name, _platform.link_map().base_of(path) + at) for name, at in found]
 
 
 def take_back(path: str, kept: Collection[str], freed: Collection[str]) -> None:

@@ -28,7 +28,9 @@ def stability(
     shims = {name for name in imports if name.startswith(_SHIM)}
     ties = set(filter(_OF_TORCH.match, imports))
     if shims and not ties:  # torch's libraries also export what they bundle, such as BLAS
-        ties = _exported_by_torch({name for name in imports if not _OF_THE_RUNTIME.match(name)} - shims, folder)
+        ties = _exported_by_torch(
+            {name for name in imports if not _OF_THE_RUNTIME.match(name)} - shims, folder
+        )
     if ties or not shims:
         return Stability(None, sorted(ties)) if ties else None
     known = _first_versions(folder)

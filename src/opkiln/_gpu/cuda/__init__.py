@@ -11,7 +11,7 @@ from opkiln._gpu.cuda.fatbin import codes_in
 from opkiln._gpu.cuda.fitness import CudaGpus
 from opkiln._gpu.cuda.selection import CudaSelection as select
 
-__all__ = ["codes_in", "remedy", "report", "runtime_library", "select", "visible_gpus"]
+__all__ = ["codes_in", "remedy", "report", "runtime_library", "select", "shared_runtime", "visible_gpus"]
 
 _OF_CUDA = r"""(^|[ '"]|-l)(cuda(rt|_\w+)?|cu(blas|dnn|fft|rand|solver|sparse)\w*|nvrtc)(\.h['":]|:|$)"""
 _NOT_RELOCATABLE = r"Unresolved extern function|requires separate compilation mode|only be configured on"
@@ -19,6 +19,10 @@ _NOT_RELOCATABLE = r"Unresolved extern function|requires separate compilation mo
 
 def visible_gpus() -> CudaGpus:
     return CudaGpus(devices.visible(), devices.driver())
+
+
+def shared_runtime() -> None:
+    """NVIDIA's runtimes share their streams through the driver, so a library may have its own."""
 
 
 def runtime_library(name: str, built: CudaRecord) -> str | None:

@@ -11,7 +11,7 @@ from opkiln._base.errors import DeclarationError, UnavailableError
 from opkiln._base.log import warn_once
 from opkiln._gpu.cuda import arguments, devices
 from opkiln._gpu.cuda.places import chosen_clang, find_toolkit, mismatch_message
-from opkiln._spec.architectures import gpu_codes, split_code
+from opkiln._spec.architectures import codes_of, gpu_codes, split_code
 from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
@@ -35,9 +35,11 @@ class CudaSelection:
         )
         self._clang = None if request.cmake or request.style.gpu_compiler else chosen_clang()
         self.chosen_by_flags = any(map(_CHOOSES_ARCHITECTURE.match, request.cudaflags))
-        self.listed: tuple[str, ...] = (
-            () if self.chosen_by_flags else request.cuda_archs or _listed_in_environment(framework)
-        )
+        self.listed: tuple[str, ...] = ()
+        if not self.chosen_by_flags:
+            self.listed = codes_of("cuda", request.cuda_archs) or codes_of(
+                "cuda", _listed_in_environment(framework)
+            )
 
     def native_identity(self) -> list[str]:
         """Returns what `-arch=native` stands for here."""

@@ -28,6 +28,8 @@ _CUDA_DEFINES = "opkiln_defines.h"
 
 
 class CudaToolkit:
+    language = "cu"
+
     def __init__(
         self,
         request: Request,
@@ -142,7 +144,7 @@ class CudaToolkit:
             return compile_with_clang(steps, recipe, home, name)
         return compile_with_nvcc(steps, recipe, name)
 
-    def reproducible_flags(self, compiler: Compiler, source: str) -> list[str]:
+    def flags_of_source(self, compiler: Compiler, source: str) -> list[str]:
         """Returns the flags that keep a process id and random numbers out of the object.
 
         sccache moves nvcc's temporary files itself.

@@ -24,6 +24,14 @@ def open_library(path: str) -> ctypes.CDLL:
     return ctypes.CDLL(path, os.RTLD_NOW | os.RTLD_LOCAL)
 
 
+def open_loaded(name: str, folder: str) -> ctypes.CDLL:
+    return ctypes.CDLL(f"lib{name}.so", os.RTLD_NOLOAD)
+
+
+def c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def is_loaded(path: str) -> bool:
     return loaded_as(path) is not None
 

@@ -66,6 +66,8 @@ def run(operator: Operator, library: Arrays, given: Sequence[Any], padded: bool)
     )
     dtypes, out_dtype = list(map(library.dtype, arrays)), schema.option("out_dtype", given)
     kernel = kernels.on(device, kernels.fitting(places, dtypes, out_dtype, library.can_hold), places)
+    if kernel.device != "cpu":  # only Paddle comes here with those
+        kernel.require_vendor("rocm" if library.module.is_compiled_with_rocm() else "cuda", "Paddle")
     schema.require_fit(kernel, arguments)
     shapes = operator.shapes.outputs(arguments, [tuple(array.shape) for array in arrays])
     passed = _as_the_kernel_takes_them(schema, kernel, library, places, arrays)

@@ -14,7 +14,7 @@
 #include "detail/registration.h"
 #include "detail/threads.h"
 
-// Registers kernels, one for each combination of dtypes. In a .cu file they are the GPU's.
+// Registers kernels, one for each combination of dtypes. In a .cu or .hip file they are the GPU's.
 #define OPKILN_OP(rule, ...) OPKILN_DETAIL_REGISTER(__COUNTER__, rule, __VA_ARGS__)
 
 // Raises in Python unless the condition holds. The message is made of strings and numbers.
@@ -23,12 +23,19 @@
     if (!(condition)) ::opkiln::detail::fail_check(#condition, __FILE__, __LINE__, ##__VA_ARGS__); \
   } while (false)
 
-struct CUstream_st;
+#if defined(__HIP__) || defined(__HIP_PLATFORM_AMD__)
+#define OPKILN_DETAIL_STREAM ihipStream_t
+#else
+#define OPKILN_DETAIL_STREAM CUstream_st
+#endif
+struct OPKILN_DETAIL_STREAM;
 
 namespace opkiln {
 
-// The framework's current CUDA stream. Launch on it, and do not wait for it.
-inline CUstream_st* stream() { return static_cast<CUstream_st*>(detail::own_call("opkiln::stream()").stream); }
+// The framework's current cudaStream_t or hipStream_t. Launch on it, and do not wait for it.
+inline OPKILN_DETAIL_STREAM* stream() {
+  return static_cast<OPKILN_DETAIL_STREAM*>(detail::own_call("opkiln::stream()").stream);
+}
 
 // Calls `work(first, last)` on parts of [begin, end), on as many threads as the framework allows.
 // A range of at most `grain` is not split. An exception in one part is raised once all have ended.
@@ -68,7 +75,7 @@ class Workspace {
   int64_t size() const { return size_; }
 
  private:
-  static constexpr bool is_on_gpu = detail::device_type == OPKILN_CUDA;
+  static constexpr bool is_on_gpu = detail::is_gpu(detail::device_type);
   OpkilnAllocator allocator_{};
   OpkilnBlock block_{};
   int64_t size_;

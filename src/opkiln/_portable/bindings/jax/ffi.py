@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from opkiln._base.forks import registering
 from opkiln._portable import abi
 from opkiln._portable.operators import Operator
 from opkiln._portable.parameters import Parameter, holds_all_of
 from opkiln._portable.schema import Schema
 from opkiln._portable.shapes import PLAIN
 
-_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 ARITHMETIC = {**PLAIN, "min": jax.core.min_dim, "max": jax.core.max_dim}
 _registered: set[str] = set()
 
@@ -67,7 +68,9 @@ class Call:
 
 def require_kernel(call: Call, operands: Sequence[Any], platform: str) -> None:
     """Raises if no kernel is for the device, which is known only when JAX lowers a program."""
-    call.operator.schema.kernels.on(platform, _kernels(call, operands), call.places)
+    device = "cuda" if platform == "rocm" else platform
+    kernel = call.operator.schema.kernels.on(device, _kernels(call, operands), call.places)
+    kernel.require_vendor(platform, "JAX")
 
 
 def ffi_call(call: Call, operands: Sequence[Any]) -> list[Any]:
@@ -212,10 +215,10 @@ def _target(operator: Operator, kernels: Sequence[abi.Kernel]) -> str:
     dtypes = dict.fromkeys(tuple(kernel.dtypes[p.position] for p in choosing) for kernel in kernels)
     names = [operator.request.name, schema.name, *(dtype for each in dtypes for dtype in each)]
     target = ".".join([*names, operator.library.digest[:16]])
-    for kernel in kernels:
-        if f"{target} {kernel.device}" not in _registered:
+    with registering():
+        for kernel in (kernel for kernel in kernels if f"{target} {kernel.device}" not in _registered):
             handler = jax.ffi.pycapsule(ctypes.cast(kernel.xla_handler, ctypes.CFUNCTYPE(None)))
-            jax.ffi.register_ffi_target(target, handler, platform=_PLATFORMS[kernel.device])
+            jax.ffi.register_ffi_target(target, handler, platform=_PLATFORMS[kernel.platform])
             _registered.add(f"{target} {kernel.device}")
     return target
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opkiln import _platform
 from opkiln._base.errors import OpkilnError
 from opkiln._portable import abi
 from opkiln._portable.bindings import direct
@@ -72,8 +73,8 @@ def native_function(operator: Operator, library: direct.Arrays, in_python: Bound
         returned_count=len(returned),
         returned=_array(c_int64, returned),
         cores=direct.cores(),
-        getenv=ctypes.cast(ctypes.pythonapi.getenv, c_void_p),
-        atol=ctypes.cast(ctypes.pythonapi.atol, c_void_p),
+        getenv=ctypes.cast(_platform.loader().c_library().getenv, c_void_p),
+        atol=ctypes.cast(_platform.loader().c_library().atol, c_void_p),
     )
     method, address = (
         _Method(schema.name.encode(), schema.first.numpy_call, _METH_FASTCALL),

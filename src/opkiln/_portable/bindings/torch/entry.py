@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
 import os
-import platform
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from opkiln import _platform
 from opkiln._base.errors import OpkilnError, UnavailableError
 from opkiln._portable import abi, batches
 from opkiln._portable.bindings import overlap
@@ -92,7 +93,7 @@ def refuse_derivatives(namespace: str, name: str) -> c_void_p | None:
     moved, and only on x86-64 can ctypes say where to build one: in a hidden first argument.
     """
     core = _core()
-    if platform.machine() != "x86_64" or not all(hasattr(core, symbol) for symbol in _FALLBACK):
+    if _platform.machine() != "x86_64" or not all(hasattr(core, symbol) for symbol in _FALLBACK):
         return None
     make, add, destroy = (core[symbol] for symbol in _FALLBACK)
     function = (c_int64 * 128)()  # many times the size of a torch::CppFunction
@@ -121,7 +122,7 @@ def binding_for(operator: Operator) -> int:
     schema, kernels, layout = operator.schema, operator.schema.kernels.all, operator.schema.first.layout
     names = [name.encode() for name in (*(parameter.name for parameter in schema.parameters), schema.name)]
     kinds = [
-        _Kind(_dtype_code(dtype), _code("layout_strided"), _code(f"device_type_{kernel.device}"))
+        _Kind(_dtype_code(dtype), _code("layout_strided"), _device_code(kernel))
         for kernel in kernels
         for dtype in kernel.dtypes
     ]
@@ -195,6 +196,7 @@ class _Decision:
         kernel = kernels.on(
             device, kernels.fitting(places, dtypes, _dtype_of(asked) if asked.dtype >= 0 else None), places
         )
+        kernel.require_vendor(_vendor(), "torch")
         schema.require_fit(kernel, arguments)
         shapes = [tuple(values[index].shape[: values[index].ndim]) for index in indices]
         room, used = (c_int64 * abi.MOST_SIZES).from_address(sizes), 0
@@ -257,6 +259,15 @@ def _layout(value: Any, shape: Sequence[int], dtype: str) -> overlap.Layout:
     return overlap.Layout(value.data or 0, shape, [step * size for step in value.strides[: len(shape)]], size)
 
 
+def _vendor() -> str:
+    return "rocm" if torch.version.hip else "cuda"
+
+
+def _device_code(kernel: abi.Kernel) -> int:
+    """Returns a code that no tensor has for another vendor's kernel, so that the entry asks `_decide`."""
+    return _code(f"device_type_{kernel.device}") if kernel.platform in ("cpu", _vendor()) else -2
+
+
 def _dtype_of(kind: _Kind) -> str:
     return _names_by_code("dtype").get(kind.dtype, "of another dtype")
 
@@ -275,10 +286,14 @@ def _library(namespace: str, key: str) -> c_void_p:
     return library
 
 
+def _loaded(name: str) -> ctypes.CDLL:
+    return _platform.loader().open_loaded(name, os.path.join(os.path.dirname(torch.__file__), "lib"))
+
+
 @functools.cache
 def _core() -> ctypes.CDLL:
     """Returns torch's loaded core library, since its C interface is not in the global scope of symbols."""
-    core = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
+    core = _loaded("torch_cpu")
     if not all(hasattr(core, name) for name in _SHIM if name not in (_STREAM, _RELEASE_OPTIONAL)):
         raise UnavailableError(
             f"torch {torch.__version__} is installed, but opkiln needs 2.10 or later. Upgrade it."
@@ -290,10 +305,13 @@ def _core() -> ctypes.CDLL:
 def _shim() -> ctypes.Array[c_void_p]:
     core = _core()
     found: dict[str, Any] = {name: getattr(core, name, None) for name in _SHIM}
-    if torch.version.cuda:
-        found[_STREAM] = ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD)[_STREAM]
+    if torch.version.cuda or torch.version.hip:
+        with contextlib.suppress(OSError, AttributeError):  # the entry then refuses a GPU's tensors
+            found[_STREAM] = _loaded("torch_hip" if torch.version.hip else "torch_cuda")[_STREAM]
     # Before 2.13 it was for the kernel to `delete` the word that an optional argument came in.
-    found[_RELEASE_OPTIONAL] = found[_RELEASE_OPTIONAL] or core["_ZdlPv"]
+    found[_RELEASE_OPTIONAL] = found[_RELEASE_OPTIONAL] or getattr(
+        core, "_ZdlPv", _platform.loader().c_library().free
+    )
     return (c_void_p * len(found))(*(ctypes.cast(function, c_void_p) for function in found.values()))
 
 

@@ -9,8 +9,8 @@
 #include <stdint.h>
 
 enum { OPKILN_MOST_PARAMETERS = 64, OPKILN_MOST_SIZES = 512, OPKILN_ERROR_LENGTH = 1024 };
-enum { OPKILN_CPU = 1, OPKILN_CUDA = 2, OPKILN_EMULATOR = 12 };     // device types, by DLPack's numbers
-enum { OPKILN_STRIDED = 1, OPKILN_OPTIONAL = 2, OPKILN_LIST = 4 };  // a parameter's flags
+enum { OPKILN_CPU = 1, OPKILN_CUDA = 2, OPKILN_ROCM = 10, OPKILN_EMULATOR = 12 };       // devices, by DLPack's numbers
+enum { OPKILN_STRIDED = 1, OPKILN_OPTIONAL = 2, OPKILN_LIST = 4 };                      // a parameter's flags
 enum { OPKILN_ABSENT = 1, OPKILN_BOUNDED = 2, OPKILN_COPY = 4, OPKILN_BROADCAST = 8 };  // a value's flags
 
 struct OpkilnParameter {

@@ -14,13 +14,22 @@ inline OpkilnCall& own_call(const char* asker) {
   return *current_call;
 }
 
+constexpr bool is_gpu(int64_t type) { return type == OPKILN_CUDA || type == OPKILN_ROCM; }
+
 inline namespace OPKILN_DETAIL_DEVICE {
-#if defined(__CUDACC__) && !defined(OPKILN_EMULATED)
+#if defined(__HIP__) || (defined(__CUDACC__) && !defined(OPKILN_EMULATED))
+#ifdef __HIP__
+#define OPKILN_DETAIL_GPU(name) hip##name
+constexpr int64_t device_type = OPKILN_ROCM;
+#else
+#define OPKILN_DETAIL_GPU(name) cuda##name
 constexpr int64_t device_type = OPKILN_CUDA;
+#endif
+using Stream = OPKILN_DETAIL_GPU(Stream_t);
 
 // A failure of these is kept by the runtime, and reported with those of the launches.
 inline void fill(void* data, int byte, size_t bytes, void* stream) {
-  if (bytes) cudaMemsetAsync(data, byte, bytes, static_cast<cudaStream_t>(stream));
+  if (bytes) (void)OPKILN_DETAIL_GPU(MemsetAsync)(data, byte, bytes, static_cast<Stream>(stream));
 }
 
 // Byte by byte, since a CUDA graph would record a copy as one from the host's stack.
@@ -30,22 +39,23 @@ inline void store(int64_t* place, int64_t value, void* stream) {
 }
 
 inline void fetch(void* into, const void* data, size_t bytes, void* stream) {
-  cudaMemcpyAsync(into, data, bytes, cudaMemcpyDeviceToHost, static_cast<cudaStream_t>(stream));
-  cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
+  (void)OPKILN_DETAIL_GPU(MemcpyAsync)(into, data, bytes, OPKILN_DETAIL_GPU(MemcpyDeviceToHost),
+                                       static_cast<Stream>(stream));
+  (void)OPKILN_DETAIL_GPU(StreamSynchronize)(static_cast<Stream>(stream));
 }
 
 // Makes a GPU the current one. `before` gets the one to go back to, or -1. Both give an error's text, or null.
 inline const char* enter(int64_t index, int* before) {
-  cudaError_t status = cudaGetDevice(before);
-  if (status != cudaSuccess || index < 0 || index == *before) *before = -1;
-  else status = cudaSetDevice(static_cast<int>(index));
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+  auto status = OPKILN_DETAIL_GPU(GetDevice)(before);
+  if (status != OPKILN_DETAIL_GPU(Success) || index < 0 || index == *before) *before = -1;
+  else status = OPKILN_DETAIL_GPU(SetDevice)(static_cast<int>(index));
+  return status == OPKILN_DETAIL_GPU(Success) ? nullptr : OPKILN_DETAIL_GPU(GetErrorString)(status);
 }
 
 inline const char* leave(int before) {
-  const cudaError_t status = cudaGetLastError();
-  if (before >= 0) cudaSetDevice(before);
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+  const auto status = OPKILN_DETAIL_GPU(GetLastError)();
+  if (before >= 0) (void)OPKILN_DETAIL_GPU(SetDevice)(before);
+  return status == OPKILN_DETAIL_GPU(Success) ? nullptr : OPKILN_DETAIL_GPU(GetErrorString)(status);
 }
 #else
 inline void fill(void* data, int byte, size_t bytes, void*) {

@@ -11,7 +11,11 @@
 // Each library has its own copy of all that is in `detail`.
 #define OPKILN_DETAIL detail __attribute__((visibility("hidden")))
 
-#ifdef __CUDACC__
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+#endif
+
+#if defined(__CUDACC__) || defined(__HIP__)
 #define OPKILN_ANYWHERE __host__ __device__
 #define OPKILN_DETAIL_DEVICE on_gpu
 #else
@@ -30,7 +34,7 @@
 #endif
 
 // Emulated device code is host code, which may throw.
-#if defined(__CUDA_ARCH__) && !defined(OPKILN_EMULATED)
+#if (defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)) && !defined(OPKILN_EMULATED)
 #define OPKILN_DETAIL_ON_GPU
 #define OPKILN_DETAIL_HOST_APART
 #else

@@ -198,7 +198,7 @@ class Out : public Array<T> {
 #else
     int64_t *const place = count(), room = this->shape(axis_);
     if (used < 0 || used > room) detail::fail("resize(%ld) of an output with room for %ld", used, room);
-    detail::store(place, used, detail::device_type == OPKILN_CUDA ? detail::own_call("resize").stream : nullptr);
+    detail::store(place, used, detail::is_gpu(detail::device_type) ? detail::own_call("resize").stream : nullptr);
 #endif
   }
 

@@ -133,7 +133,12 @@ struct UseOfMacro {
 }  // namespace
 }  // namespace opkiln
 
-extern "C" __attribute__((used, visibility("default"))) inline OpkilnLibrary* opkiln_operators_v2() {
+#ifdef _WIN32
+#define OPKILN_DETAIL_EXPORT dllexport
+#else
+#define OPKILN_DETAIL_EXPORT visibility("default")
+#endif
+extern "C" __attribute__((used, OPKILN_DETAIL_EXPORT)) inline OpkilnLibrary* opkiln_operators_v2() {
   return &opkiln::detail::library;
 }
 

@@ -6,6 +6,7 @@
 
 struct __half;
 struct __nv_bfloat16;
+struct __hip_bfloat16;
 struct __nv_fp8_e4m3;
 struct __nv_fp8_e5m2;
 
@@ -30,6 +31,7 @@ constexpr char kind_of = std::is_same_v<T, bool>                        ? 'b'
                          : is_either<T, float, double>                  ? 'f'
                          : is_either<T, half, ::__half>                 ? 'f'
                          : is_either<T, bfloat16, ::__nv_bfloat16>      ? 'B'
+                         : std::is_same_v<T, ::__hip_bfloat16>          ? 'B'
                          : is_either<T, float8_e4m3fn, ::__nv_fp8_e4m3> ? '4'
                          : is_either<T, float8_e5m2, ::__nv_fp8_e5m2>   ? '5'
                          : is_complex<T>                                ? 'c'

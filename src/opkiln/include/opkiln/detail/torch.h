@@ -267,7 +267,8 @@ struct Call {
                     {shim.parallel_for, nullptr, nullptr, nullptr, 0},
                     error,
                     {allocate, release, this}};
-    if (kernel.owner->device_type == OPKILN_CUDA && shim.current_stream(where.device_index, &call.stream))
+    if (is_gpu(kernel.owner->device_type) &&
+        (!shim.current_stream || shim.current_stream(where.device_index, &call.stream)))
       return refuse("find the stream of", 0, "Check that torch can use this GPU.");
     if (!kernel.run(&kernel, &call)) return false;
     for (int64_t index = 0; index < total; ++index)

@@ -118,7 +118,7 @@ OPKILN_PLUMBING void* handle(const OpkilnKernel& kernel, void* erased) {
     return nullptr;
   }
   Query stream{sizeof stream, nullptr, frame.context, nullptr};
-  if (void* error = device_type == OPKILN_CUDA ? frame.api->get_stream(&stream) : nullptr) return error;
+  if (void* error = is_gpu(device_type) ? frame.api->get_stream(&stream) : nullptr) return error;
   int64_t* const plan = frame.attributes.items[0]->data;
   auto* const values = static_cast<OpkilnValue*>(__builtin_calloc(static_cast<size_t>(*plan), sizeof(OpkilnValue)));
   for (int64_t index = 0; values && index < *plan; ++index) {
@@ -136,7 +136,7 @@ OPKILN_PLUMBING void* handle(const OpkilnKernel& kernel, void* erased) {
   }
   char text[OPKILN_ERROR_LENGTH];
   OpkilnCall call{values, stream.answer, -1, {nullptr, count_threads, lend_thread, &frame, 0}, text, {}};
-  if constexpr (device_type == OPKILN_CUDA) call.allocator = {allocate, release, &frame};
+  if constexpr (is_gpu(device_type)) call.allocator = {allocate, release, &frame};
   NewError error{sizeof error, nullptr, values ? text : "opkiln is out of memory.", unknown_error};
   const bool ran = values && kernel.run(&kernel, &call);
   __builtin_free(values);

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "cuda_runtime_api.h"
+
+// HIP's own code must see the wavefront's real size.
+#pragma push_macro("warpSize")
+#undef warpSize
+#include <hip/hip_bf16.h>
+#pragma pop_macro("warpSize")
+
+// Macros, since sources and <opkiln/op.h> declare these names as structures.
+#define __nv_bfloat16 __hip_bfloat16
+#define __nv_bfloat162 __hip_bfloat162
+using nv_bfloat16 = __hip_bfloat16;
+using nv_bfloat162 = __hip_bfloat162;
