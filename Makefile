@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick durations docs lint corpus bench
+.PHONY: demo test quick durations docs lint corpus platforms bench
 
 demo: export OPKILN_CACHE_DIR = $(DEMO_CACHE)
 demo: $(VENV)/.demo
@@ -36,6 +36,9 @@ lint: $(VENV)/.dev
 
 corpus: $(VENV)/.dev
 	$(BIN)/pytest -m corpus --durations 0
+
+platforms: $(VENV)/.dev
+	$(BIN)/pytest -m platforms -n 2 --dist loadfile --durations 0
 
 bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -10,6 +10,8 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+from tests.support import program
+
 FOLDER = Path(__file__).resolve().parent.parent / ".corpus"
 VERSIONS = {
     "torch-cluster": "1.6.3",
@@ -106,3 +108,18 @@ def installed(name, *requirements, options=()):
         return scratch / "site"
 
     return once(name, install)
+
+
+def conda(name, *packages, platform="linux-64"):
+    """An environment from conda-forge."""
+
+    def create(scratch):
+        argv = [program("micromamba"), "create", "--yes", "--quiet", "--channel", "conda-forge"]
+        # The solver cannot ask another machine for its C library.
+        variables = os.environ | {"CONDA_OVERRIDE_GLIBC": "2.36"}
+        subprocess.run(
+            [*argv, "--prefix", scratch / "env", "--platform", platform, *packages], env=variables, check=True
+        )
+        return scratch / "env"
+
+    return once(name, create)

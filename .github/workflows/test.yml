@@ -25,3 +25,35 @@ jobs:
         with:
           init-shell: none
       - run: .ci/run
+
+  # One Linux job builds the wheel, and a Mac with no compiler in use runs it.
+  wheel-for-macos:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: pip install hatchling '.[cross]'
+      - run: pip wheel --no-deps --no-build-isolation -w dist tests/platforms/package
+        env:
+          OPKILN_TARGET: macosx_11_0_arm64
+      - uses: actions/upload-artifact@v4
+        with:
+          name: macos
+          path: dist
+
+  macos:
+    needs: wheel-for-macos
+    runs-on: macos-14
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - uses: actions/download-artifact@v4
+        with:
+          name: macos
+          path: dist
+      - run: pip install . dist/*.whl torch jax
+      - run: for framework in numpy torch jax; do python tests/platforms/use.py "$framework"; done

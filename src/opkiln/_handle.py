@@ -133,7 +133,7 @@ class Handle:
                 raise LoadError(f"cannot load extension {self.request.name!r}: {error}") from None
 
     def _hide_operators(self) -> None:
-        for name in [name for name in vars(self.ops) if not _is_special(name)]:
+        for name in [name for name in list(vars(self.ops)) if not _is_special(name)]:
             del vars(self.ops)[name]
 
 

@@ -12,19 +12,6 @@ _OF_TORCH = ["filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy", 
 _WINDOWS_OWN = "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait,vcruntime140,vcruntime140_1,vcomp140,concrt140"
 
 
-def conda(name, *packages, platform="linux-64"):
-    def create(scratch):
-        argv = [program("micromamba"), "create", "--yes", "--quiet", "--channel", "conda-forge"]
-        # The solver cannot ask another machine for its C library.
-        variables = os.environ | {"CONDA_OVERRIDE_GLIBC": "2.36"}
-        subprocess.run(
-            [*argv, "--prefix", scratch / "env", "--platform", platform, *packages], env=variables, check=True
-        )
-        return scratch / "env"
-
-    return corpus.once(name, create)
-
-
 def _frameworks(name, torch, options):
     options = [*_FOREIGN, *options]
     return [
@@ -35,7 +22,7 @@ def _frameworks(name, torch, options):
 
 def windows():
     """Returns the command of a Windows Python, its variables, and the folders with NumPy, torch and JAX."""
-    home = conda("python-windows", "python=3.11", platform="win-64")
+    home = corpus.conda("python-windows", "python=3.11", platform="win-64")
     folders = _frameworks("windows", "torch==2.13.0", ["--platform", "win_amd64", "--python-version", "3.11"])
     variables = {
         "WINEDEBUG": "-all",
@@ -55,7 +42,7 @@ def windows():
 
 def aarch64():
     """The same for aarch64 Linux, under qemu."""
-    home = conda("python-aarch64", "python=3.13", platform="linux-aarch64")
+    home = corpus.conda("python-aarch64", "python=3.13", platform="linux-aarch64")
     platforms = [f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "_2_27", "2014")]
     folders = _frameworks("aarch64", "torch==2.10.0", [*platforms, "--python-version", "3.13"])
     variables = {"QEMU_LD_PREFIX": "/usr/aarch64-linux-gnu", "OPENBLAS_CORETYPE": None}
@@ -65,7 +52,7 @@ def aarch64():
 
 def free_threaded():
     """The same for Python 3.14 without the GIL. Its torch would be a CUDA build of 6 GB."""
-    home = conda("python-free-threaded", "python-freethreading=3.14")
+    home = corpus.conda("python-free-threaded", "python-freethreading=3.14")
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "2014", "2010")]
     options = [*_FOREIGN, *platforms, "--python-version", "3.14", "--abi", "cp314t"]
     return (

@@ -5,7 +5,8 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import NamedSharding, P
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from tests.portable.portable_transforms import ops
 

@@ -4,6 +4,7 @@ import enum
 import inspect
 import pickle
 import pydoc
+import re
 import struct
 import subprocess
 import sys
@@ -452,7 +453,7 @@ def test_eager_jax_does_not_compile_for_each_float(caplog):
         for real in (0.1, 0.2, 1e300, -0.0, 0.1):
             assert bytes(ops.scalars(x, real, 0, 0, True))[:8] == struct.pack("d", real)
 
-    assert 1 <= sum("Compiling jit(scalars)" in record.getMessage() for record in caplog.records) <= 2
+    assert 1 <= len(re.findall(r"Compiling (jit\()?scalars", caplog.text)) <= 2
 
 
 def test_signature_and_help_show_the_rule():

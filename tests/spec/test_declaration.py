@@ -107,10 +107,3 @@ def test_the_cache_goes_into_a_subfolder_of_torchs(project):
     project.run(LOAD_ANSWER, OPKILN_CACHE_DIR=None, TORCH_EXTENSIONS_DIR=project.folder / "torch")
 
     assert [path.name for path in (project.folder / "torch").iterdir()] == ["opkiln"]
-
-
-def test_other_systems_get_one_clear_error(project, monkeypatch):
-    monkeypatch.setattr("sys.platform", "darwin")
-
-    with pytest.raises(opkiln.UnavailableError, match="Linux only, and this is darwin"):
-        project.answer().load()

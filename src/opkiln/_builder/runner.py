@@ -17,7 +17,7 @@ from opkiln._base import log
 from opkiln._base.errors import UnavailableError
 from opkiln._base.settings import Settings
 from opkiln._base.threads import start_thread
-from opkiln._platform import processes, resources
+from opkiln._platform import IS_LINUX, processes, resources
 from opkiln._toolchain import launchers
 from opkiln._toolchain.commands import words_of
 
@@ -91,8 +91,8 @@ class SharedSlots:
 
 def job_count(settings: Settings, memory_each: int) -> int:
     """Returns how many parallel jobs fit on this machine, unless the settings give the number."""
-    if settings.jobs:
-        return settings.jobs
+    if settings.jobs or not IS_LINUX:
+        return settings.jobs or 1
     cores = resources.cores()
     by_tasks = resources.free_tasks(cores * _TASKS_PER_JOB) // _TASKS_PER_JOB
     return max(1, min(cores, resources.free_memory() // memory_each, by_tasks))

@@ -13,6 +13,7 @@ from opkiln._cache.location import readable_stores
 from opkiln._cache.store import Store
 from opkiln._cli import transfer
 from opkiln._cli.output import add_report, in_units, report, table
+from opkiln._platform import require_linux
 
 if TYPE_CHECKING:
     from opkiln._cli.output import Commands
@@ -37,6 +38,7 @@ def size(text: str) -> int:
 
 
 def _stores() -> list[Store]:
+    require_linux("the cache")
     return list(readable_stores(read_settings().cache_dir))
 
 

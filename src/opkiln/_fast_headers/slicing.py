@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from opkiln import _platform
 from opkiln._base import log
+from opkiln._base.errors import UnavailableError
 from opkiln._builder import diagnostics
 from opkiln._builder.runner import Outcome
 from opkiln._cache import digest
@@ -110,7 +111,14 @@ class Slicer:
         # The compiler names a file as the flags have named its folder.
         spellings = dict.fromkeys(each for path in libraries for each in (path, path.removeprefix(cwd)))
         listed = [word for path in spellings for word in ("--library", f"{path}/")]
-        outcome = steps.attempt([program, text, folder, *options, *listed], [f"{folder}/done"])
+        try:
+            outcome = steps.attempt([program, text, folder, *options, *listed], [f"{folder}/done"])
+        except UnavailableError as error:  # a cross compiler has built it for another machine
+            log.warn_once(
+                f"sources are compiled unsliced, since the slicer that {self._cxx[0]} builds does not run here"
+            )
+            log.detail(str(error), verbose=False)
+            return None
         if outcome.status:
             log.detail(f"not sliced: {outcome.output.strip()}", verbose=False)
         return None if outcome.status else Slice(folder, libraries)

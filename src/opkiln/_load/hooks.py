@@ -45,18 +45,22 @@ class Hooks:
 
     def add(self, hook: Hook) -> None:
         """Adds a hook, and runs it now if the library is loaded."""
-        if any(_is_same_hook(hook, other) for other in self.functions.values()):
-            return
+        with exclusive("adding a hook"):
+            if not any(_is_same_hook(hook, other) for other in self.functions.values()):
+                self._note(hook)
+        # Also for a known hook, which another thread may have added just now.
+        if self._begun:
+            with lock_for(self._begun):  # a load in another thread ends first
+                if self.published:
+                    self.run(self.published)
+
+    def _note(self, hook: Hook) -> None:
         # An equal declaration, as in a reloaded module, gives its hooks the same identities.
         name = _name_of(hook)
         identity: Hashable = (name, sum(_name_of(other) == name for other in self.functions.values()))
         if self._failed in self.functions and _name_of(self.functions[self._failed]) == name:
             identity, self._failed = self._failed, None  # the corrected definition of a hook that raised
         self.functions[identity] = hook
-        if self._begun:
-            with lock_for(self._begun):  # a load in another thread ends first
-                if self.published:
-                    self.run(self.published)
 
     def run(self, loaded: Loaded) -> None:
         """Runs the hooks that this library has not had, and then publishes it."""

@@ -66,6 +66,7 @@ class RocmToolkit:
     ) -> list[str]:
         return [
             f"--rocm-path={self._home}",
+            f"--hip-version={self.version}",  # clang would seek a file that not every package has
             f"--rocm-device-lib-path={self._bitcode}",
             *self.source_flags([*defines, *includes, *as_system(self.include_dirs)], host),
             *(f"--offload-arch={code}" for code in self._codes),

@@ -11,6 +11,8 @@ from opkiln._platform.binary import BinaryError, BrokenBinaryError, Symbol
 
 _PE_MACHINES = {0x8664: "windows-x86_64", 0xAA64: "windows-aarch64"}
 _PE_IS_LIBRARY, _PE_64_BITS, _PE_EXECUTES = 0x2000, 0x20B, 0x20000000
+# MinGW exports these beside the functions of a library that marks none.
+_OF_MINGW = ("_CRT_INIT", "atexit")
 _MACH_MACHINES = {0x01000007: "macos-x86_64", 0x0100000C: "macos-aarch64"}
 _MACH_LIBRARIES = (6, 8)
 _SYMBOL_TABLE, _LOAD_LIBRARY, _SEGMENT = 0x2, 0xC, 0x19
@@ -90,7 +92,8 @@ def _read_pe(data: mmap.mmap) -> _Contents:
     while imports and (name := struct.unpack_from("<12xI", data, place(imports))[0]):
         needed.append(_text(data, place(name)))
         imports += 20
-    return _Contents(_PE_MACHINES.get(machine, "windows-other"), found, needed)
+    own = {name: is_code for name, is_code in found.items() if name not in _OF_MINGW}
+    return _Contents(_PE_MACHINES.get(machine, "windows-other"), own, needed)
 
 
 def _read_mach(data: mmap.mmap) -> _Contents:

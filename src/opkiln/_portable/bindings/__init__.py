@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from opkiln._base.errors import OpkilnError
+from opkiln._base.errors import OpkilnError, UnavailableError
 from opkiln._portable.bindings import latest
 from opkiln._portable.operators import Bound, Operator
 from opkiln._portable.schema import Schema
@@ -16,6 +16,7 @@ from opkiln._spec.request import Request
 
 # Each has a module of its name here. NumPy is last, since JAX takes its arrays among its own.
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "paddle": "Tensor", "numpy": "ndarray"}
+_OLDEST_JAX = (0, 6, 2)
 _DEVICE_PACKAGES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "paddle": "paddle"}
 
 
@@ -42,6 +43,10 @@ def framework_of(schema: Schema, arguments: Sequence[Any]) -> str:
 
 
 def bind(operator: Operator, framework: str) -> Bound:
+    if framework == "jax" and (jax := sys.modules["jax"]).__version_info__ < _OLDEST_JAX:
+        raise UnavailableError(
+            f"jax {jax.__version__} is installed, but portable operators need 0.6.2 or later. Upgrade it."
+        )
     function: Bound = importlib.import_module(f"{__name__}.{framework}").bind(operator)
     return function
 

@@ -46,6 +46,8 @@ __device__ inline void opkiln_syncwarp(unsigned = 0) {
 constexpr int opkiln_warp_size = 32;
 #define warpSize opkiln_warp_size
 #define __syncwarp opkiln_syncwarp
+#define __trap __builtin_trap
+#define __grid_constant__
 #define __activemask() __ballot_sync(~0u, 1)
 
 // A source that tests these must take its GPU's branch. What only NVIDIA has then fails to compile.

@@ -25,6 +25,8 @@ def varying_axes(array: Any) -> frozenset[Any]:
 
 def varying_over(axes: frozenset[Any], array: Any) -> Any:
     missing = tuple(axes - varying_axes(array))
+    if missing and not hasattr(jax.lax, "pcast"):  # before JAX 0.8.2
+        return jax.lax.pvary(array, missing)
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 

@@ -13,6 +13,9 @@
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
+#define OPKILN_DETAIL_TRAP __builtin_trap
+#else
+#define OPKILN_DETAIL_TRAP __trap
 #endif
 
 #if defined(__CUDACC__) || defined(__HIP__)

@@ -53,7 +53,7 @@ class Shaped {
 #ifdef OPKILN_DETAIL_ON_GPU
   OPKILN_ANYWHERE int64_t axes_after(const char*, int64_t axis) const {
     const int64_t back = axis < 0 ? -1 - axis : ndim_ - 1 - axis;
-    if (back < 0 || back >= ndim_ || back >= LastAxes::most) __trap();
+    if (back < 0 || back >= ndim_ || back >= LastAxes::most) OPKILN_DETAIL_TRAP();
     return back;
   }
   OPKILN_ANYWHERE int64_t size_at(int64_t back) const { return sizes_.at(back); }
@@ -76,7 +76,7 @@ class Shaped {
   OPKILN_ANYWHERE void check_index(int64_t index, int64_t size, int64_t axis) const {
     if (index >= 0 && index < size) return;
 #ifdef OPKILN_DETAIL_ON_GPU
-    printf("index %ld of '%s' is out of bounds: it has %ld there\n", index, name_, size), __trap();
+    printf("index %ld of '%s' is out of bounds: it has %ld there\n", index, name_, size), OPKILN_DETAIL_TRAP();
 #else
     if (axis < 0) detail::fail("index %ld of '%s' is out of bounds: it has %ld element(s)", index, name_, size);
     detail::fail("index %ld of '%s' is out of bounds: its axis %ld has the size %ld", index, name_, axis, size);
