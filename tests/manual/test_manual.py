@@ -20,7 +20,6 @@ PREAMBLE = f"""
 # What cannot run here as it stands, and what does in its place.
 STAND_INS = {
     "make test": "make -n test",  # this is running
-    "pip install .": ":",  # test_installers.py does it, in a new environment
     "opkiln warm": ": ",  # tests/fast_headers does it
     "/opt/opkiln": "$PWD/opt",
     "/tmp/opkiln-$USER": "$PWD/scratch",
@@ -44,8 +43,7 @@ EXPECTED = {
         "1 passed",
     ],
     "torch-loader.md": ["loaded", "greeter "],
-    "clusters.md": ["mypkg  pushed", "mypkg  remote"],
-    "recipes.md": ["9.0"],
+    "clusters.md": ["mypkg  pushed", "mypkg  remote", "9.0"],
 }
 
 

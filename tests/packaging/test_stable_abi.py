@@ -7,6 +7,7 @@ import pytest
 
 from tests import corpus
 from tests.installers import build
+from tests.packaging.test_backends import SQUARE
 from tests.packaging.test_wheels import declare, unpack
 from tests.support import finish, write
 
@@ -130,3 +131,22 @@ def test_a_saved_model_opens_in_a_new_process_once_its_extension_is_loaded(proje
 
     assert finish(project.start(f"import mypkg; {use}", cwd=site)).returncode == 1
     assert project.run(f"import mypkg, torch; mypkg.ext.load(); {use}", cwd=site) == "[2.0, 2.0]"
+
+
+def test_an_entry_point_has_torch_load_the_operators_of_a_saved_model(project):
+    declare(project, hook="[project.entry-points.'torch.backends']\nmypkg = 'mypkg:ext.load'")
+    project.write("src/mypkg/opkiln.toml", "[extensions.fused]\nframework = 'portable'\nsources = ['a.cpp']")
+    project.write("src/mypkg/a.cpp", SQUARE)
+    site = unpack(project, build(project)[0])
+    save = """
+        import mypkg, torch
+        class Model(torch.nn.Module):
+            def forward(self, x): return mypkg.ext.ops.square(x)
+        torch.export.save(torch.export.export(Model(), (torch.ones(2).double(),)), "model.pt2")
+    """
+    project.run(save, cwd=site)
+    use = (
+        "import torch; print(torch.export.load('model.pt2').module()(torch.tensor([2, 3]).double()).tolist())"
+    )
+
+    assert project.run(use, cwd=site) == "[4.0, 9.0]"

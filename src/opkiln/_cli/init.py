@@ -51,7 +51,7 @@ def _values(package: str, framework: str) -> dict[str, str]:
         "dependencies": ["opkiln", *filter(None, [distribution])],
         "testing": ["pytest", *_TESTING.get(framework, ()), *pinned],
     }
-    excluded = [*_NOT_BUNDLED.get(framework, ()), "libcudart*", "libopkiln-*"]
+    excluded = [*_NOT_BUNDLED.get(framework, ()), "libcudart*", "libamdhip64*", "libopkiln-*"]
     return {
         **{key: ", ".join(f'"{name}"' for name in names) for key, names in lists.items()},
         "package": package,

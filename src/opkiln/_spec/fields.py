@@ -344,14 +344,14 @@ FIELDS = {
     "cuda": Field(
         _one_of(*_CUDA_MODES),
         {"enum": _CUDA_MODES},
-        '`"required"` (the default with `.cu` or `.hip` sources), `"optional"` or `"off"`. See [CUDA](cuda.md).',
+        '`"required"` (the default with `.cu` or `.hip` sources), `"optional"` or `"off"`. See [GPUs](cuda.md).',
     ),
     "cuda_archs": Field(
         _cuda_archs,
         {"type": ["string", "number", "array"], "items": {"type": ["string", "number"]}},
         "[GPU architectures](cuda.md#architectures).",
     ),
-    "cpu_variants": Field(_cpu_variants, _STRINGS, "[CPU levels](cuda.md#cpu-levels)."),
+    "cpu_variants": Field(_cpu_variants, _STRINGS, "[CPU levels](platforms.md#cpu-levels)."),
     "cmake": Field(
         _cmake,
         {
