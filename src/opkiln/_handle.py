@@ -39,7 +39,10 @@ class Operators(ModuleType):
         self.__handle = handle
 
     def __getattr__(self, name: str) -> Any:
-        if _is_special(name) or (not self.__handle.hooks.visible() and _is_a_look(name, sys._getframe(1))):
+        is_exported = name == "__version__" and name in dir(self)
+        if (_is_special(name) and not is_exported) or (
+            not self.__handle.hooks.visible() and _is_a_look(name, sys._getframe(1))
+        ):
             raise AttributeError(name)
         return self.__handle.operator(name)
 
@@ -82,7 +85,7 @@ class Handle:
             raise AttributeError(_unknown_operator(self.request, name, loaded))
         operator = loaded.operator(name)
         with lock_for(loaded):
-            if loaded is self.hooks.published:
+            if loaded is self.hooks.published and not _is_special(name):
                 vars(self.ops)[name] = operator  # later reads never come here
             return operator
 

@@ -136,6 +136,7 @@ def test_a_wrong_file_is_refused_and_left_as_it_is(project, server, words, said)
     ("text", "said"),
     [
         ('{"opkiln recording": 2}\n', "needs a newer opkiln"),
+        ('{"opkiln recording": 1}\n', "has used no extension"),
         ('{"opkiln recording": 1}\n\n{"extensions": [{"na', "line 3 of used.jsonl is damaged"),
         ('{"opkiln recording": 1}\n' + "[" * 10**5, "line 2 of used.jsonl is damaged"),
         (
@@ -143,7 +144,7 @@ def test_a_wrong_file_is_refused_and_left_as_it_is(project, server, words, said)
             "is damaged",
         ),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_damaged_recording_is_refused_with_its_line(project, text, said):
     project.write("used.jsonl", text)

@@ -58,14 +58,14 @@ def test_an_edit_to_the_library_is_seen(project):
     assert extension.load().answer() == 20
 
 
-def test_a_slicer_that_is_for_another_machine_leaves_the_source_whole(project, monkeypatch, capfd):
+def test_a_slicer_that_is_for_another_machine_leaves_the_source_whole(project, monkeypatch, caplog):
     script = '#!/bin/sh\nfor last; do :; done\ncase $last in */slicer) install "$0.foreign" "$last";; *) exec g++ "$@";; esac'
     project.write("cross-g++.foreign", "no program of this machine")
     project.write("cross-g++", script).chmod(0o755)
     monkeypatch.setenv("CXX", str(project.root / "cross-g++"))
 
     assert declare(project, "crossed", "return big::twice(5)").load().answer() == 10
-    assert "does not run here" in capfd.readouterr().err
+    assert "does not run here" in caplog.text
 
 
 def test_a_slice_that_fails_is_compiled_whole_and_that_is_remembered(project, capfd):

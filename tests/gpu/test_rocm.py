@@ -156,6 +156,14 @@ def test_a_jax_handler_is_registered_for_rocm(project):
     assert project.run(code, PYTHONPATH="plugin").splitlines() == ["5", "['ROCM', 'cpu']"]
 
 
+def test_everyday_cuda_compiles(project):
+    source = REPOSITORY / "tests/gpu/everyday.cu"
+
+    code = device_code(project.extension("k", [source], libraries=["cudart"], cuda_archs="gfx90a").build())
+
+    assert "atomic_cmpswap" in code["gfx90a"] and "ds_bpermute" in code["gfx90a"]
+
+
 def test_the_flags_of_nvcc_are_translated(project):
     project.write("k.cu", LAUNCH.replace("= VALUE", "= std::is_same_v<char8_t, char8_t> + VALUE"))
     flags = [
@@ -227,6 +235,8 @@ def test_one_wheel_serves_both_vendors_and_a_rocm_torch_never_gets_nvidias(proje
     site = unpack(project, wheel)
     assert project.run(use, cwd=site, OPKILN_JIT=0, PYTORCH_ROCM_ARCH=None) == "1 prebuilt"
     assert project.run(use, cwd=site, OPKILN_JIT=0, **rocm_torch) == "2 prebuilt"
+    assert project.command("audit", next(site.rglob("*ROCm*/k.so"))).returncode == 0
+    assert "needs ROCm's runtime" in project.fail(use, cwd=site, OPKILN_JIT=0, ROCM_PATH=site)
     next(site.glob("mypkg/opkiln.prebuilt/k/*ROCm*/prebuilt.json")).unlink()
     assert "no library fits" in project.fail(use, cwd=site, OPKILN_JIT=0, **rocm_torch)
 

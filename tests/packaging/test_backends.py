@@ -131,7 +131,10 @@ def test_setuptools_fails_with_the_cause(project, declared, table, said):
 def test_a_setuptools_project_without_the_table_is_left_alone(project, declared):
     project.write("pyproject.toml", SETUPTOOLS.replace("[tool.opkiln.setuptools]", ""))
 
-    assert build(project)[0].name.endswith("-any.whl") and project.compiled() == []
+    wheel, said = build(project)
+
+    assert wheel.name.endswith("-any.whl") and project.compiled() == []
+    assert said.count("src/mypkg/opkiln.toml is not prebuilt, since pyproject.toml lacks") == 1
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,7 @@ def test_another_machines_library_is_never_loaded(project):
         (MACOS, "openmp = true", f"has 'openmp', with which it cannot be built for {MACOS}"),
         (MACOS, "cuda = 'required'", "With cuda='optional' it gets its CPU kernels"),
         (MACOS, "cflags = ['-Dreturn=@']", "a.c:2"),
+        ("linux_x86_64", "cflags = ['-march=native']", "a flag for this machine's own CPU"),
         (MACOS, "libraries = ['absent']", "absent"),
     ],
 )

@@ -8,8 +8,8 @@ import pytest
 from tests import corpus
 from tests.installers import build
 from tests.packaging.test_backends import SQUARE
-from tests.packaging.test_wheels import declare, unpack
-from tests.support import finish, write
+from tests.packaging.test_wheels import USE, declare, unpack
+from tests.support import finish, python_module, write
 
 STABLE = """
     #include <torch/csrc/stable/library.h>
@@ -102,6 +102,8 @@ def test_audit_names_the_symbols_and_sources_that_tie_a_library(project):
     assert ">=" not in next(unpack(project, wheel).rglob("prebuilt.json")).read_text()
     assert "calls torch. Name the folder" in project.command("audit", "src", "--stable-abi").stderr
     assert project.command("audit", wheel, "--stable-abi", "new").returncode == 2
+    subprocess.run(["gcc", "-flto", "-c", sources[-1]], cwd=project.root / "objects", check=True)
+    assert "tied.o is compiled with -flto" in project.command("audit", "objects", "--stable-abi").stderr
 
 
 def test_a_function_that_torch_only_bundles_ties_a_library_too(project):
@@ -131,6 +133,18 @@ def test_a_saved_model_opens_in_a_new_process_once_its_extension_is_loaded(proje
 
     assert finish(project.start(f"import mypkg; {use}", cwd=site)).returncode == 1
     assert project.run(f"import mypkg, torch; mypkg.ext.load(); {use}", cwd=site) == "[2.0, 2.0]"
+
+
+def test_a_torch_extension_with_an_entry_point_may_be_loaded_before_torch(project):
+    hook = "[project.entry-points.'torch.backends']\nmypkg = 'mypkg:ext.load'"
+    versioned = (
+        'PyObject *m = PyModule_Create(&module); PyModule_AddStringConstant(m, "__version__", "2"); return m;'
+    )
+    source = python_module("fused", 7).replace("return PyModule_Create(&module);", versioned)
+    declare(project, framework="torch", source=source, hook=hook)
+    site = unpack(project, build(project)[0])
+
+    assert project.run(f"{USE}; print(mypkg.ext.ops.__version__)", cwd=site) == "7 prebuilt\n2"
 
 
 def test_an_entry_point_has_torch_load_the_operators_of_a_saved_model(project):

@@ -465,3 +465,16 @@ def test_a_library_with_a_dot_in_its_name_or_named_in_full_is_needed(project):
     )
 
     assert sorted(needed_files(request, Layout([request], request.root, "x", request.root))) == files[:2]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_source_that_was_left_out_is_a_warning_and_with_strict_an_error(project, strict):
+    declare(
+        project,
+        source="int left_out(void);\nint answer(void) { return left_out(); }",
+        hook="strict = true" * strict,
+    )
+
+    wheel, said = build(project)
+
+    assert bool(wheel) != strict and "would not load" in said and "left_out" in said

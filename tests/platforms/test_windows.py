@@ -48,7 +48,7 @@ def test_a_library_can_be_named_and_a_ctypes_one_shows_only_its_own_functions(wi
     path = next(site.glob("*/opkiln.prebuilt/levels/*/levels.dll"))
     code = f"import opkiln; print(dir(opkiln.load('a', library='Z:{path}', framework='ctypes')))"
 
-    assert windows.run("-c", code) == "['has_vectors']"
+    assert windows.run("-c", code) == "['has_vectors', 'whole_pi']"
 
 
 def test_compiling_gets_one_clear_error(shared_project, windows):

@@ -20,6 +20,17 @@ def explain_load(path: str, message: str) -> str:
         return ""
 
 
+def undefined_in(path: str) -> str:
+    """Returns a diagnosis of the symbols that a library lacks on any machine, in the same form."""
+    from opkiln._audit import library, wording
+    from opkiln._audit.environment import Environment
+
+    with Environment() as environment:
+        problems = library.audit(path, environment).problems
+    lacking = [each for each in problems if each.case.partition(".")[0] in ("undefined", "hidden", "linkage")]
+    return wording.appendix(lacking, _SHOWN_IN_AN_EXCEPTION, path)
+
+
 def explain_link(objects: Sequence[str], read: Sequence[str], output: str) -> str:
     """Returns a diagnosis to append to the `output` of a linker that was given `objects` and `read` other files."""
     try:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import json
 import os
 import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from opkiln import _gpu
 from opkiln._audit.environment import open_native
 from opkiln._spec.exports import export_header
 
@@ -37,6 +40,25 @@ def generated_headers(path: str) -> Iterator[list[str]]:
             file_name, text = export_header(name[:end])
             Path(folder, file_name).write_text(text, encoding="utf-8")
         yield [folder]
+
+
+def vendors_library(user: str, name: str) -> list[str]:
+    """Returns the library of a GPU toolkit that the loader would open for an extension which lacks it."""
+    with contextlib.suppress(KeyError, TypeError, AttributeError, ImportError):
+        if built := record_beside(user)["cuda"]:
+            return list(filter(None, [_gpu.vendor_of(built).runtime_library(name, built)]))
+    return []
+
+
+def record_beside(path: str) -> Any:
+    """Returns the record that opkiln has stored with a library, unchecked, or an empty one."""
+    for name in ("record.json", "prebuilt.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            stored = json.loads(Path(path).with_name(name).read_bytes())
+            record = stored.get("record", stored)
+            if record["file"] == os.path.basename(path):
+                return record
+    return {}
 
 
 def dependency_near(user: str, soname: str) -> list[str]:

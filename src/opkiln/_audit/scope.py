@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opkiln._audit.environment import Environment, Installed
-from opkiln._audit.extensions import dependency_near
+from opkiln._audit.extensions import dependency_near, vendors_library
 from opkiln._platform.linux import search
 from opkiln._platform.linux.elf import ElfFile
 
@@ -89,6 +89,7 @@ class Scope:
             yield from (
                 self._environment.cache.get(name, []) if folder == search.CACHE else [f"{folder}/{name}"]
             )
+        yield from vendors_library(user.path, name)
 
     def _already_loaded(self, name: str) -> Module | None:
         stem = name.partition(".so")[0]

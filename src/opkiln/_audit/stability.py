@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from opkiln._audit.environment import open_native
-from opkiln._audit.findings import Stability
+from opkiln._audit.extensions import record_beside
+from opkiln._audit.findings import AuditError, Stability
 from opkiln._frameworks import Framework
 
 
@@ -26,15 +25,18 @@ def verdicts(paths: Iterable[str], framework: Framework) -> Iterator[Stability]:
 
 
 def objects_in(folder: str) -> list[str]:
-    return sorted(str(path) for path in Path(folder).rglob("*.o"))
+    paths = sorted(str(path) for path in Path(folder).rglob("*.o") if path.is_file())
+    for path in paths:
+        data = Path(path).read_bytes()
+        if data.startswith(b"BC\xc0\xde") or b"__gnu_lto_slim" in data:
+            raise AuditError(
+                f"{path} is compiled with -flto, which hides its calls. Audit the linked library instead."
+            )
+    return paths
 
 
 def _recorded_sources(path: str) -> list[str]:
     """A linked library no longer says which source uses what. opkiln notes that beside each one that it builds."""
-    for name in ("record.json", "prebuilt.json"):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            stored = json.loads(Path(path).with_name(name).read_bytes())
-            record = stored.get("record", stored)
-            if record["file"] == os.path.basename(path):
-                return list(map(str, record["contents"]["tied by"]))
+    with contextlib.suppress(KeyError, TypeError):
+        return list(map(str, record_beside(path)["contents"]["tied by"]))
     return []

@@ -78,6 +78,7 @@ class Plan:
         host += ["-fvisibility=hidden"] if target.public_headers else []
         spell_level = target.platform.level_flag if target.platform else "-march={}".format
         level = [spell_level(target.cpu_level)] if target.cpu_level else []
+        level += target.platform.compile_flags(request.framework) if target.platform else []
         last = [*level, *testing_flags(target)]
         preprocessor = target.flag_variables["CPPFLAGS"]
         if target.emulates:
@@ -136,6 +137,8 @@ class Plan:
             paths = [dependency.library.path for dependency in target.dependencies]
             flags += paths if target.platform else _platform.linker().linked(paths, always=True)
         libraries = _emulator.libraries(request.libraries) if target.emulates else request.libraries
+        if target.vendor == "rocm":  # whose own runtime is always linked
+            libraries = [name for name in libraries if not name.startswith("cudart")]
         return [*flags, *(f"-l{name}" for name in libraries), *request.style.last_ldflags]
 
     def _run_path(self, folder: str) -> str | None:

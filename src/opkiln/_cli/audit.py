@@ -116,6 +116,10 @@ def _stability(arguments: argparse.Namespace) -> int:
             "Use only the headers in torch/csrc/stable and torch/headeronly. "
             "With TORCH_TARGET_VERSION defined, the compiler points at the others."
         )
+    elif failed and wanted < (2, 10):
+        lines.append(
+            f"opkiln knows torch from 2.10 on, and {arguments.stable_abi} is older. Name 2.10 or later."
+        )
     elif failed:
         target = f"{wanted[0] << 56 | wanted[1] << 48:#018x}"
         lines.append(f"For torch {arguments.stable_abi}, compile with -DTORCH_TARGET_VERSION={target}.")

@@ -102,7 +102,9 @@ def _system() -> Iterator[Row]:
         "system",
         "machine",
         "ok",
-        f"{(levels or [_platform.machine()])[-1]}, glibc {_platform.glibc()}, {size}",
+        ", ".join(
+            [(levels or [_platform.machine()])[-1], *(f"glibc {v}" for v in [_platform.glibc()] if v), size]
+        ),
     )
 
 

@@ -19,6 +19,10 @@ HELP_WITH_RECORDING = f"{HELP}; or the file of `opkiln run --record`"
 def requests_in(target: str, names: Sequence[str] = ()) -> list[Request]:
     if os.path.isfile(target) and recording.is_recording(target):
         recorded = recording.read(target)
+        if not recorded:
+            raise DeclarationError(
+                f"the run that {target} records has used no extension. Record one that calls them."
+            )
         for name in set(names) - (known := {request.name for request in recorded}):
             raise DeclarationError(f"{target} has no extension {name!r}.{did_you_mean(name, known)}")
         return [request for request in recorded if not names or request.name in names]
@@ -40,6 +44,8 @@ def title_of(request: Request) -> str:
 
 
 def file_of(target: str) -> str:
+    if target.endswith((".jsonl", ".toml")) and not os.path.exists(target):
+        raise DeclarationError(f"the file {target} does not exist. Correct its path.")
     if os.path.isfile(target) or os.path.isfile(os.path.join(target, FILE_NAME)):
         return target
     # A project's root stands for its one package.

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from opkiln import _gpu
+from opkiln._audit import undefined_in
 from opkiln._base.errors import BuildError, DeclarationError
 from opkiln._base.settings import Settings, read_words
 from opkiln._cache import digest
@@ -46,9 +47,12 @@ def variants_of(request: Request, platform: str | None) -> Iterator[Request]:
 
 def prebuild(
     variant: Request, settings: Settings, layout: Layout, shipped: Collection[str], into: Path
-) -> None:
-    """Builds a folder with one library into `into`."""
-    _lay_out(resolve(variant, settings), settings, layout, shipped, into)
+) -> str:
+    """Builds a folder with one library into `into`. Returns a diagnosis if the library has undefined symbols."""
+    resolved = resolve(variant, settings)
+    _lay_out(resolved, settings, layout, shipped, into)
+    # Another platform's linker has refused those.
+    return "" if variant.audience.platform else undefined_in(resolved.library.path)
 
 
 def still_fitting(request: Request, layout: Layout, folder: Path) -> Iterator[tuple[Path, Label, list[str]]]:

@@ -170,7 +170,11 @@ class Project:
                     if variant.audience.vendor
                     else contextlib.nullcontext()
                 ):
-                    prebuild(variant, settings, layout, shipped, into)
+                    if undefined := prebuild(variant, settings, layout, shipped, into):
+                        message = f"the library of {request.name} would not load:{undefined}"
+                        if self._options.strict:
+                            raise BuildError(message)
+                        self._warn(f"opkiln: {message}")
 
     @contextlib.contextmanager
     def _going_on(self, request: Request, selection: Selection) -> Iterator[None]:

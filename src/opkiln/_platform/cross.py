@@ -36,6 +36,14 @@ class Platform(NamedTuple):
     def arguments(self, language: str) -> tuple[str, ...]:
         return ("cc" if language == "c" else "c++", f"--target={self.triple}", *_AS_OTHER_COMPILERS)
 
+    def compile_flags(self, framework: str) -> list[str]:
+        """Returns the flags that make a source mean on Windows what it does on Linux."""
+        if not self.tag.startswith("win"):
+            return []
+        # One function with this mark would hide all that lack it.
+        exports = ['-Ddllexport=visibility("default")'] if framework == "ctypes" else []
+        return ["-D_USE_MATH_DEFINES=", *exports]
+
     def level_flag(self, level: str) -> str:
         return f"-mcpu={_ARM_LEVELS.get(level) or level.replace('-', '_')}"
 

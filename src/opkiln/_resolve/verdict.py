@@ -84,7 +84,7 @@ def incompatibilities(record: Record, need: Need, host: Host | None) -> list[str
         codes, vendor = built["codes"], vendor_in(built)
         if need.vendor not in (None, vendor):
             return [
-                f"built for {_gpu.VENDORS[vendor]}'s GPUs, but {_gpu.VENDORS[str(need.vendor)]}'s are in use"
+                f"built for {_gpu.VENDORS[vendor]}'s GPUs, and not for {_gpu.VENDORS[str(need.vendor)]}'s"
             ]
         if missing := [code for code in need.codes if codes and code not in codes]:
             return [f"has code for {', '.join(codes)}, but {', '.join(missing)} is asked for"]
@@ -125,7 +125,7 @@ def _against_host(record: Record, need: Need, host: Host) -> list[str]:
         reasons.append(f"needs glibc {record['glibc']}, but this machine has {host.glibc or 'no glibc'}")
     if missing := [feature for feature in record["cpu"] if need.checks_cpu and feature not in host.cpu]:
         reasons.append(f"uses {', '.join(missing)}, which this CPU lacks")
-    if record["cuda"] and host.gpus:
+    if record["cuda"] and host.gpus is not None:
         reasons += host.gpus.incompatibilities(record["cuda"], need.on_every_gpu)
     if not reasons and record["libstdcxx"] and not host.has_cxx_runtime:
         reasons.append(f"needs {record['libstdcxx'][0]}, which this machine's libstdc++ lacks")

@@ -202,7 +202,7 @@ def _require_gpus_possible(request: Request) -> None:
     if request.audience.platform or not _platform.IS_LINUX:
         where = request.audience.platform or _platform.machine()
         raise UnavailableError(
-            f"extension {request.name!r} has GPU code, which opkiln builds only on the Linux that is to run it, "
+            f"extension {request.name!r} has GPU code, which opkiln builds only on Linux and without OPKILN_TARGET, "
             f"and not for {where}. With cuda='optional' it gets its CPU kernels there."
         )
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from opkiln._base.errors import UnavailableError
+from opkiln._base.settings import read_words
 from opkiln._platform.cross import PLATFORMS, Platform
 from opkiln._spec.request import Request
+from opkiln._toolchain.commands import FLAG_VARIABLES
 
 FRAMEWORKS = ("portable", "ctypes")
 
@@ -12,7 +14,15 @@ FRAMEWORKS = ("portable", "ctypes")
 def platform_for(request: Request) -> Platform:
     """Returns the platform of the request's audience. Raises UnavailableError if it cannot be built for that."""
     platform = PLATFORMS[request.audience.platform or ""]
+    flags = [
+        *request.cflags,
+        *request.cxxflags,
+        *(word for name in FLAG_VARIABLES for word in read_words(name)),
+    ]
     obstacles = {
+        "a flag for this machine's own CPU, such as -march=native": any(
+            flag.endswith("=native") for flag in flags
+        ),
         f"framework={request.framework!r}": request.framework not in FRAMEWORKS,
         "'cmake'": request.cmake,
         "'openmp'": request.openmp,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from opkiln._base.errors import DeclarationError
+from opkiln._platform import require_linux
 from opkiln._portable.operators import Function
 from opkiln.testing import _calls, _derivatives, _frameworks, _kernels
 from opkiln.testing._compare import Comparer, Failure
@@ -30,6 +31,7 @@ def check(
     a call that is not to be made, True, or a tuple of corrected inputs. `frameworks` are by default all installed.
     """
     __tracebackhide__ = True
+    require_linux("opkiln.testing.check, which compiles the operator with checks,")
     if not isinstance(op, Function):
         raise DeclarationError(f"check needs a portable operator, such as ext.ops.NAME, not {op!r}.")
     names = [name for name in _frameworks.KINDS if importlib.util.find_spec(name)]

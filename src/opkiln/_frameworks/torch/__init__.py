@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opkiln import _platform
 from opkiln._base.errors import UnavailableError
 from opkiln._formats import version_numbers
-from opkiln._frameworks import Framework, assignments_in, package_folder
+from opkiln._frameworks import Framework, Runtime, assignments_in, package_folder
 from opkiln._spec.request import Request
 
 if TYPE_CHECKING:
@@ -72,6 +72,12 @@ class Adapter(Framework):
             build.get("git_version"),
             os.path.exists(core) and os.stat(core).st_size,
         )
+
+    def runtime(self) -> Runtime:
+        # Its import may load an extension through an entry point, which must not meet a half-imported runtime.
+        import torch  # noqa: F401
+
+        return super().runtime()
 
     def include_dirs(self) -> list[str]:
         return [f"{self.folder}/include", f"{self.folder}/include/torch/csrc/api/include"]

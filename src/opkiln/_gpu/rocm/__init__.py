@@ -22,7 +22,8 @@ _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 _BUNDLES_INDEX_BYTES = 4096
 _ONLY_NVIDIAS = (
     r"'(cu[bdfrst]|nv|mma|thrust|cooperative_groups)\S*' file not found|invalid (in|out)put constraint|"
-    r"invalid instruction|(undeclared identifier|unknown type name) '(cuda|__[a-z]|nv)"
+    r"no matching function for call to '(atomic|__[a-z])|invalid instruction|"
+    r"(undeclared identifier|unknown type name) '(cuda|__[a-z]|nv)"
 )
 
 

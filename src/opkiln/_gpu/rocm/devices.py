@@ -19,7 +19,10 @@ class RocmGpus(NamedTuple):
         return bool(self.names)
 
     def incompatibilities(self, built: CudaRecord, every_gpu: bool) -> list[str]:
-        if self.runtime and (built["toolkit"] or self.runtime).partition(".")[0] != self.runtime:
+        # A library that was built elsewhere names no toolkit, and may bring its own runtime.
+        if built["toolkit"] and not self.runtime:
+            return ["needs ROCm's runtime, libamdhip64, which is not found: install ROCm, or set ROCM_PATH"]
+        if built["toolkit"] and built["toolkit"].partition(".")[0] != self.runtime:
             return [f"built with ROCm {built['toolkit']}, but the runtime here is of ROCm {self.runtime}"]
         gpus = set(self.names if built["codes"] else ())
         unserved = sorted(gpus - set(map(_processor, built["codes"])))

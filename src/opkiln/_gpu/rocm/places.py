@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from opkiln._base.namedtuple import NamedTuple
-from opkiln._platform import find_program
+from opkiln._platform import find_program, search
 from opkiln._toolchain.commands import Command, words_of
 
 ARCHS_VARIABLE = "PYTORCH_ROCM_ARCH"
@@ -51,7 +51,8 @@ def of_torch() -> Runtime | None:
 def runtime() -> Runtime | None:
     if found := of_torch():
         return found
-    for folder in (f"{home}/lib" for _, home in homes()):
+    searched = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *search().default_folders()]
+    for folder in (*(f"{home}/lib" for _, home in homes()), *searched):
         for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
             if match := re.fullmatch(r"libamdhip64\.so\.(\d+)", name):
                 return Runtime(match[1], f"{folder}/{name}")

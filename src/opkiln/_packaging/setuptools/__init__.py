@@ -6,15 +6,31 @@ setuptools calls it for every project that it builds beside opkiln, so it does n
 from __future__ import annotations
 
 import functools
+import glob
 import os
+import sys
 import tomllib
 from typing import Any
+
+
+@functools.cache
+def _mention_the_table(root: str) -> None:
+    for path in (*glob.glob("*/opkiln.toml", root_dir=root), *glob.glob("src/*/opkiln.toml", root_dir=root)):
+        print(
+            f"opkiln: {path} is not prebuilt, since pyproject.toml lacks [tool.opkiln.setuptools].",
+            file=sys.stderr,
+        )
 
 
 def extend(distribution: Any) -> None:
     try:
         with open(os.path.join(distribution.src_root or os.curdir, "pyproject.toml"), "rb") as file:
-            table = tomllib.load(file)["tool"]["opkiln"]
+            pyproject = tomllib.load(file)
+        if "opkiln" not in pyproject.get("tool", {}) and "opkiln" in str(
+            pyproject["build-system"]["requires"]
+        ):
+            _mention_the_table(distribution.src_root or os.curdir)
+        table = pyproject["tool"]["opkiln"]
     except (OSError, ValueError, KeyError, TypeError):
         return
     if (

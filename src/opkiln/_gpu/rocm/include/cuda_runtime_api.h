@@ -70,6 +70,23 @@
 #define cudaDevAttrMaxThreadsPerBlock hipDeviceAttributeMaxThreadsPerBlock
 #define cudaDevAttrMaxSharedMemoryPerBlock hipDeviceAttributeMaxSharedMemoryPerBlock
 #define cudaDevAttrMaxSharedMemoryPerBlockOptin hipDeviceAttributeMaxSharedMemoryPerBlock
+#define cudaMemcpy2D hipMemcpy2D
+#define cudaMemset2D hipMemset2D
+#define cudaMemset2DAsync hipMemset2DAsync
+#define cudaHostRegister hipHostRegister
+#define cudaHostUnregister hipHostUnregister
+#define cudaHostRegisterDefault hipHostRegisterDefault
+#define cudaOccupancyMaxPotentialBlockSize hipOccupancyMaxPotentialBlockSize
+#define cudaFuncCachePreferShared hipFuncCachePreferShared
+#define cudaFuncCachePreferL1 hipFuncCachePreferL1
+#define cudaFuncCachePreferNone hipFuncCachePreferNone
+#define cudaErrorUnknown hipErrorUnknown
+#define cudaErrorNotSupported hipErrorNotSupported
+#define cudaDeviceReset hipDeviceReset
+#define cudaStreamQuery hipStreamQuery
+#define cudaEventQuery hipEventQuery
+#define cudaHostAlloc hipHostMalloc
+#define cudaHostAllocDefault hipHostMallocDefault
 #define cudaFreeHost hipHostFree
 #define cudaMallocHost hipHostMalloc
 
@@ -84,4 +101,9 @@ inline hipError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device
 template <class Kernel>
 hipError_t cudaFuncSetAttribute(Kernel* kernel, hipFuncAttribute attribute, int value) {
   return hipFuncSetAttribute(reinterpret_cast<const void*>(kernel), attribute, value);
+}
+
+template <class Kernel>
+hipError_t cudaFuncSetCacheConfig(Kernel* kernel, hipFuncCache_t preference) {
+  return hipFuncSetCacheConfig(reinterpret_cast<const void*>(kernel), preference);
 }

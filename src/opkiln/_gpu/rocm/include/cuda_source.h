@@ -36,6 +36,22 @@ __device__ inline unsigned __ballot_sync(unsigned mask, int holds) { return opki
 __device__ inline int __any_sync(unsigned mask, int holds) { return __ballot_sync(mask, holds) != 0; }
 __device__ inline int __all_sync(unsigned mask, int holds) { return __ballot_sync(mask, !holds) == 0; }
 
+// These only tell the caches what to keep, or narrow an atomic's scope.
+#define OPKILN_PLAIN_LOAD(name)         \
+  template <class T>                    \
+  __device__ T name(const T* address) { \
+    return *address;                    \
+  }
+OPKILN_PLAIN_LOAD(__ldg)
+OPKILN_PLAIN_LOAD(__ldca)
+OPKILN_PLAIN_LOAD(__ldcs)
+#undef OPKILN_PLAIN_LOAD
+template <class T, class Value>
+__device__ void __stcs(T* address, Value value) {
+  *address = value;
+}
+#define atomicAdd_block atomicAdd
+
 // The lanes run in step, so only the order of their reads and writes needs keeping.
 __device__ inline void opkiln_syncwarp(unsigned = 0) {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
