@@ -338,7 +338,8 @@ def test_a_framework_counts_as_imported_in_an_audit_but_not_after_a_failed_load(
     code = "namespace c10 { void initLogging(); }\nauto *p = c10::initLogging;"
     library = shared(project, "user.cpp", code, f"-L{TORCH}", "-lc10")
 
-    assert command(library) == (0, f"{library} loads here, after importing torch\n", "")
+    tied = f"{library} is tied to one version of torch by 1 symbol(s)"
+    assert command(library) == (0, f"{tied}\n{library} loads here, after importing torch\n", "")
     assert really_loads(library, f"ctypes.CDLL('{TORCH}/libc10.so')")
     assert "Import torch first" in project.fail(
         "opkiln.Extension('user', framework='ctypes', library='libuser.so').load()"

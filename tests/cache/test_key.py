@@ -11,9 +11,11 @@ CHANGES = {
     "cmake": CMakeProject(".", "a"), "library": "a.so", "public_headers": ("value.h",), "inline": (("b.c", ""),),
     "family": "other", "opkiln_defaults": False, "c_as_cxx": True, "executable": True, "links_framework": False,
     "device_link_flags": ("-g",), "last_ldflags": ("-g",), "framework_cudaflags": (), "wheel": True,
+    "platform": "linux_aarch64",
 }  # fmt: skip
 # These count through what they lead to: the files, the dependencies' digests, the record, the compiler or the level.
 INDIRECT = {"root", "depends", "package", "cuda_archs", "gpu_compiler", "cpu_level", "style", "audience"}
+INDIRECT |= {"recorded", "vendor"}  # the verdict, and the toolkit
 
 
 def test_each_field_changes_the_key(project):

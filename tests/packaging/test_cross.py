@@ -1,5 +1,6 @@
 """Wheels for other platforms. zig needs minutes for its first C++ or Windows library, so those are in tests/platforms."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -47,6 +48,18 @@ def test_a_wheel_has_its_platforms_tag_and_library_and_the_same_bytes_from_anywh
     assert kind in subprocess.check_output(
         [program("llvm-readobj-22"), library_in(project, wheel)], text=True
     )
+
+
+def test_one_cache_serves_every_platform(project):
+    declare(project)
+    machines = {"linux_aarch64": "aarch64", MACOS: "macos-aarch64", "linux_x86_64": "x86_64"}
+
+    for target, machine in [*machines.items()] * 2:
+        with zipfile.ZipFile(build(project, OPKILN_TARGET=target)[0]) as archive:
+            (label,) = (name for name in archive.namelist() if name.endswith("prebuilt.json"))
+            assert json.loads(archive.read(label))["record"]["machine"] == machine
+    assert len(project.cached("libraries/*")) == 3
+    assert project.run(USE, PYTHONPATH="src") == "1 build"
 
 
 def test_an_edit_reaches_the_next_wheel(project):

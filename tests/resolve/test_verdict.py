@@ -8,7 +8,7 @@ from opkiln._resolve.verdict import TO_LOAD, Host, Need, incompatibilities
 RECORD = {
     "machine": "x86_64", "facts": {"torch": "2.13.0", "ABI": ">=2"}, "python": "cpython-311", "glibc": "2.28",
     "cpu": ["avx2"], "libstdcxx": ["GLIBCXX_3.4.30", "symbol"], "preloads": [], "needs": ["core.so"],
-    "cuda": {"toolkit": "13.0", "asked": [], "codes": ["sm_80"]},
+    "framework": "torch", "cuda": {"toolkit": "13.0", "asked": [], "codes": ["sm_80"]},
 }  # fmt: skip
 HOST = Host(
     {"torch": "2.13.0", "ABI": ">=3"}, "x86_64", "cpython-311", "2.36", ["avx2"], CudaGpus(((8, 6),), (13, 0))

@@ -82,7 +82,7 @@ def test_pickled_extensions_are_whole(release):
 
     assert {name: stored[name] for name in declarations.extensions()} == declarations.extensions()
     assert stored["from file"].specialize("more").name == "answer_more"
-    assert stored["from file"]._handle.request.package == ("/project/opkiln.toml", ("kept-cu12",))
+    assert stored["from file"]._handle.request.package == ("/project/opkiln.toml", ("kept-cu12",), ())
     assert list(stored["full"]._handle.hooks.functions.values()) == [declarations.hook]
     assert stored["arrays"]._handle.callbacks == {("shape", "spread"): declarations.shape}
     assert repr(stored["ops"]) == "<operators of 'core': not loaded yet>"
