@@ -10,13 +10,12 @@ import _imp
 import contextlib
 import itertools
 import logging  # noqa: F401  # its hook takes a lock that imports need, so it must be registered before ours
-import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from opkiln._base.threads import at_fork, exclusive, package_of, stack_of
+from opkiln._base.threads import at_fork, exclusive, innermost_frames, package_of, stack_of
 
 # The importing thread may itself be waiting for the one that forks.
 _PATIENCE_SECONDS = 60.0
@@ -62,7 +61,7 @@ def _await_a_safe_moment() -> None:
     while True:
         _imp.acquire_lock()
         _forking.append(thread)
-        stacks = [stack_of(frame) for other, frame in sys._current_frames().items() if other != thread]
+        stacks = [stack_of(frame) for other, frame in innermost_frames().items() if other != thread]
         is_safe = set(_holders) <= {thread} and not any(map(is_importing_for_opkiln, stacks))
         if is_safe or time.monotonic() > deadline:
             return

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
+import operator
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from opkiln._base.errors import LoadError
 
@@ -36,11 +40,33 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
+def _without_collecting(builtin: Callable[[], Any]) -> Any:
+    """Calls a built-in that makes frame objects for other threads.
+
+    Python 3.11 may collect garbage at any allocation. Inside sys._current_frames that can deadlock the whole
+    interpreter, and inside f_back it can let the frame's thread return, and then read freed memory.
+    """
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return builtin()
+    try:
+        # No bytecode runs between the three, so no other thread sees the collector off, or forks it so.
+        return tuple(map(operator.call, (gc.disable, builtin, gc.enable)))[1]
+    except BaseException:  # from an audit hook
+        gc.enable()
+        raise
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    """Returns the frame that each thread is in."""
+    frames: dict[int, FrameType] = _without_collecting(sys._current_frames)  # noqa: TID251
+    return frames
+
+
 def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
     """Yields this frame, and then its callers'."""
     while frame:
         yield frame
-        frame = frame.f_back
+        frame = _without_collecting(functools.partial(getattr, frame, "f_back"))
 
 
 def package_of(frame: FrameType) -> str:
@@ -54,7 +80,7 @@ def package_of(frame: FrameType) -> str:
 
 def is_elsewhere(thread: int) -> bool:
     """Tells whether a thread runs the program's own code, such as a hook or a signal handler, and not opkiln's."""
-    modules = map(package_of, stack_of(sys._current_frames().get(thread)))
+    modules = map(package_of, stack_of(innermost_frames().get(thread)))
     return next((name for name in modules if name not in sys.stdlib_module_names), "opkiln") != "opkiln"
 
 
@@ -80,7 +106,7 @@ def _wait(task: str, thread: int) -> None:
     try:
         _awaited[thread] = task
         while (owner := _owners.setdefault(task, thread)) != thread and not _waits_for(owner, thread):
-            frame = sys._current_frames().get(owner)
+            frame = innermost_frames().get(owner)
             is_blocked = frame and package_of(frame) in ("threading", "importlib") and is_elsewhere(owner)
             if not is_blocked or frame is not blocked_at:
                 blocked_at, since = frame, time.monotonic()
