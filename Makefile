@@ -15,6 +15,8 @@ demo: $(VENV)/.demo
 	@for run in cold warm; do echo "A torch extension, $$run:" && $(BIN)/python examples/quickstart/main.py || exit; done
 
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+# A test's own timeout needs Python to run. This one ends a frozen worker too, and prints each thread's stack.
+PYTEST += -o faulthandler_timeout=960 -o faulthandler_exit_on_timeout=true --max-worker-restart 0
 
 test: lint
 	$(PYTEST)
